@@ -1,0 +1,34 @@
+"""Checks of an operation's arguments, in the same words for every backend."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from quantkit.backends.protocol import Tensor
+from quantkit.base.errors import InputError
+
+
+def host_tensor(array: np.ndarray) -> np.ndarray:
+    """A contiguous array of int32 for integers, and of float32 for all else."""
+    array = np.asarray(array)
+    if array.dtype.kind not in "iu":
+        return np.require(array, np.float32, "CA")
+    if array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
+        raise InputError("An index does not fit in 32 bits.")
+    return np.require(array, np.int32, "CA")
+
+
+def check_matrix(x: Tensor, width: int) -> None:
+    if len(x.shape) != 2 or x.shape[1] != width:
+        raise InputError(f"This layer takes rows of {width} values, not shape {list(x.shape)}.")
+
+
+def check_shape(x: Tensor | None, shape: tuple[int, ...]) -> None:
+    if x is not None and tuple(x.shape) != tuple(shape):
+        raise InputError(f"Expected a tensor of shape {list(shape)}, not {list(x.shape)}.")
+
+
+def check_indices(indices: np.ndarray, size: int, what: str) -> None:
+    outside = (indices < 0) | (indices >= size)
+    if outside.any():
+        raise InputError(f"{what} {indices[outside][0]} is outside the range 0 to {size - 1}.")

@@ -1,0 +1,53 @@
+"""Attention, one sequence and one tile of queries at a time."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from quantkit.backends.reference.floats import norm
+from quantkit.backends.specs import AttentionSpec, NormSpec, Rotary
+from quantkit.execution.blas import single_threaded
+
+_QUERY_TILE = 128
+
+
+def _placed(heads: np.ndarray, positions: np.ndarray, head_norm: NormSpec | None, rotary: Rotary | None) -> np.ndarray:
+    """Queries or keys of [tokens, heads, head_dim], normed and turned to their positions."""
+    if head_norm:
+        heads = norm(heads, head_norm)
+    if not rotary:
+        return heads
+    half = len(rotary.frequencies)
+    angles = (positions.astype(np.float32)[:, None, None] * rotary.frequencies).astype(np.float64)
+    cos, sin = (np.cos(angles) * rotary.gain).astype(np.float32), (np.sin(angles) * rotary.gain).astype(np.float32)
+    first, second, rest = np.split(heads, [half, 2 * half], axis=2)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)
+
+
+def attend(qkv: np.ndarray, positions: np.ndarray, spec: AttentionSpec, past: np.ndarray | None) -> np.ndarray:
+    """One sequence. `past` is its cache, [keys and values, capacity, kv_heads, head_dim]."""
+    heads = qkv.reshape(len(qkv), -1, spec.head_dim)
+    queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
+    queries = _placed(queries, positions, spec.query_norm, spec.rotary)
+    keys = _placed(keys, positions, spec.key_norm, spec.rotary)
+    key_positions = positions
+    if past is not None:
+        past[0, positions], past[1, positions] = keys, values
+        key_positions = np.arange(positions[-1] + 1)
+        keys, values = past[:, : len(key_positions)]
+    keys, values = (np.repeat(array, spec.heads // spec.kv_heads, axis=1) for array in (keys, values))
+    result = np.empty(queries.shape, np.float32)
+    for start in range(0, len(qkv), _QUERY_TILE):
+        tile = slice(start, start + _QUERY_TILE)
+        distance = key_positions - positions[tile, None]
+        with single_threaded():
+            scores = queries[tile].transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * np.float32(spec.scale)
+            if spec.relative_bias is not None:
+                reach = spec.relative_bias.shape[1] // 2
+                scores += spec.relative_bias[:, reach + np.clip(distance, -reach, reach)]
+            hidden = (spec.causal & (distance > 0)) | (distance <= -(spec.window or np.inf))
+            scores[:, hidden] = -np.inf
+            weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+            weights /= weights.sum(axis=2, keepdims=True)
+            result[tile] = (weights @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
+    return result.reshape(len(qkv), -1)

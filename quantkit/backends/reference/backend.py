@@ -1,0 +1,174 @@
+"""The protocol's operations over NumPy arrays. A packed layer is simply its spec."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from quantkit.backends import specs
+from quantkit.backends.checks import check_indices, check_matrix, check_shape, host_tensor
+from quantkit.backends.protocol import LogitComparison, Sequences
+from quantkit.backends.reference import floats, products
+from quantkit.backends.reference.attention import attend
+from quantkit.base.errors import InputError, check_choice
+
+Spec = TypeVar("Spec")
+
+# Overflow and NaN are results here, which the metrics catch.
+quiet = np.errstate(all="ignore")
+
+
+def _spans(sequences: Sequences, tokens: int) -> Iterator[slice]:
+    offsets = sequences.offsets
+    if offsets[0] != 0 or offsets[-1] != tokens or (np.diff(offsets) < 1).any():
+        raise InputError(f"The sequences do not cover these {tokens} tokens.")
+    return itertools.starmap(slice, itertools.pairwise(offsets))
+
+
+class ReferenceBackend:
+    name = "reference"
+    kernels = "numpy"
+    device = "cpu"
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
+
+    def upload(self, array: np.ndarray) -> np.ndarray:
+        return host_tensor(array)
+
+    def download(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def write(self, x: np.ndarray, array: np.ndarray) -> None:
+        check_shape(array, x.shape)
+        x[...] = array
+
+    def record(self, step: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
+        return step
+
+    def _pack(self, spec: Spec) -> Spec:
+        return spec
+
+    pack_linear = pack_table = pack_conv = pack_norm = pack_attention = _pack
+
+    @quiet
+    def linear(
+        self, x: np.ndarray, layer: specs.LinearSpec, activation: str | None = None, residual: np.ndarray | None = None
+    ) -> np.ndarray:
+        check_matrix(x, layer.weight.shape[1])
+        y = products.linear(x, layer, self.threads)
+        if not layer.gated:
+            return self._finish(y, activation, residual)
+        if residual is not None:
+            raise InputError("A gated layer takes no residual.")
+        gate, rest = np.split(y, 2, axis=1)
+        return self._finish(gate, activation, None) * rest
+
+    @quiet
+    def embed(self, ids: np.ndarray, table: specs.TableSpec) -> np.ndarray:
+        check_indices(ids, table.weight.shape[0], "Token id")
+        return np.ascontiguousarray(products.embed(ids, table))
+
+    @quiet
+    def conv(
+        self, x: np.ndarray, layer: specs.ConvSpec, activation: str | None = None, residual: np.ndarray | None = None
+    ) -> np.ndarray:
+        return self._finish(products.conv(x, layer, self.threads), activation, residual)
+
+    def _finish(self, y: np.ndarray, activation: str | None, residual: np.ndarray | None) -> np.ndarray:
+        if residual is not None:
+            y = self.add(y, residual)
+        return y if activation is None else self.activate(y, activation)
+
+    @quiet
+    def norm(self, x: np.ndarray, layer: specs.NormSpec) -> np.ndarray:
+        layer.check_channels(x.shape[-1])
+        return floats.norm(x, layer)
+
+    @quiet
+    def group_norm_backward(
+        self, x: np.ndarray, dy: np.ndarray, layer: specs.NormSpec
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        layer.check_channels(x.shape[-1])
+        check_shape(dy, x.shape)
+        return floats.group_norm_backward(x, dy, layer)
+
+    def new_cache(self, layer: specs.AttentionSpec, sequences: int, capacity: int) -> np.ndarray:
+        return np.zeros((sequences, 2, capacity, layer.kv_heads, layer.head_dim), np.float32)
+
+    @quiet
+    def attention(
+        self, qkv: np.ndarray, layer: specs.AttentionSpec, sequences: Sequences, cache: np.ndarray | None = None
+    ) -> np.ndarray:
+        check_matrix(qkv, layer.input_width)
+        if cache is not None:
+            if len(cache) != sequences.count:
+                raise InputError(f"This cache holds {len(cache)} sequences, not {sequences.count}.")
+            check_indices(sequences.positions, cache.shape[2], "Position")
+        return np.concatenate(
+            [
+                attend(qkv[span], sequences.positions[span], layer, None if cache is None else cache[index])
+                for index, span in enumerate(_spans(sequences, len(qkv)))
+            ]
+        )
+
+    @quiet
+    def pool_tokens(self, x: np.ndarray, sequences: Sequences, mode: str) -> np.ndarray:
+        check_choice("A pooling", mode, specs.TOKEN_POOLINGS)
+        return np.array([floats.TOKEN_POOLINGS[mode](x[span]) for span in _spans(sequences, len(x))], np.float32)
+
+    @quiet
+    def pool_pixels(self, x: np.ndarray, spec: specs.PoolSpec) -> np.ndarray:
+        return floats.pool_pixels(x, spec)
+
+    @quiet
+    def activate(self, x: np.ndarray, activation: str) -> np.ndarray:
+        check_choice("An activation", activation, specs.ACTIVATION_FUNCTIONS)
+        return floats.ACTIVATIONS[activation](x)
+
+    @quiet
+    def add(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        check_shape(b, a.shape)
+        return a + b
+
+    @quiet
+    def multiply(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        check_shape(b, a.shape)
+        return a * b
+
+    def concat(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        for part in parts:
+            check_shape(part, (len(parts[0]), part.shape[-1]))
+        return np.concatenate(parts, axis=1)
+
+    def take_rows(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        check_indices(rows, len(x), "Row")
+        return x[rows]
+
+    def prepend_row(self, x: np.ndarray, row: np.ndarray) -> np.ndarray:
+        check_shape(row, x.shape[-1:])
+        samples = x.reshape(len(x), math.prod(x.shape[1:-1]), len(row))
+        return np.insert(samples, 0, row, axis=1).reshape(-1, len(row))
+
+    def reshape(self, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        return x.reshape(shape)
+
+    def to_nhwc(self, x: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(x.transpose(0, 2, 3, 1))
+
+    def to_nchw(self, x: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(x.transpose(0, 3, 1, 2))
+
+    def argmax(self, x: np.ndarray) -> np.ndarray:
+        return x.argmax(axis=1).astype(np.int32)
+
+    @quiet
+    def compare_logits(self, expected: np.ndarray, actual: np.ndarray, targets: np.ndarray) -> LogitComparison:
+        check_shape(actual, expected.shape)
+        check_shape(targets, expected.shape[:1])
+        check_indices(targets, expected.shape[1], "Target")
+        return floats.compare_logits(expected, actual, targets)

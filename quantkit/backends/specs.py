@@ -1,0 +1,256 @@
+"""Layers as a backend receives them: host arrays and settings, checked once here for every backend.
+
+`path` and `paths` name the checkpoint's tensors, for backends that record a graph.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantkit.base.errors import InputError, check_choice, check_count
+from quantkit.quant import InputPlan, QTensor
+from quantkit.quant.arrays import WEIGHT_DTYPES
+from quantkit.quant.matrices import Weight, per_output
+
+ACTIVATION_FUNCTIONS = ("relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid")
+TOKEN_POOLINGS = ("first", "last", "mean", "max", "mean_sqrt_len", "weighted_mean")
+
+Pair = tuple[int, int]
+
+
+def _settle_weight(spec: LinearSpec | TableSpec | ConvSpec, rank: int) -> None:
+    """Check a spec's weight, and give a quantized one scales of its own for each output."""
+    weight = spec.weight
+    if weight.ndim != rank or 0 in weight.shape:
+        raise InputError(f"This layer needs a weight with {rank} axes, none empty, not shape {list(weight.shape)}.")
+    spec.plan.check_width(weight.shape[1])
+    if isinstance(weight, QTensor):
+        object.__setattr__(spec, "weight", per_output(weight.to("cpu")))
+    elif weight.dtype not in WEIGHT_DTYPES or spec.plan != InputPlan():
+        raise InputError("A float weight is f32, f16 or bf16, and takes plain float inputs.")
+
+
+def _check_vector(what: str, vector: np.ndarray | None, size: int) -> None:
+    if vector is not None and (vector.shape != (size,) or vector.dtype != np.float32):
+        raise InputError(f"{what} must be {size} float32 values, not {vector.dtype} of shape {list(vector.shape)}.")
+
+
+def _check_sums(weight: Weight, plan: InputPlan) -> None:
+    if not isinstance(weight, QTensor) or plan.activations == "float":
+        return
+    terms = math.prod(map(min, weight.shape[1:], weight.block_shape[1:]))
+    if terms * (255 if plan.affine else 127) * (255 if weight.scheme.affine else 128) >= 2**31:
+        raise InputError(f"A sum of {terms:,} products could overflow int32. Quantize this layer in blocks.")
+    if plan.affine and (weight.scheme.granularity == "block" or math.prod(weight.scales.shape[1:]) > 1):
+        raise InputError("Affine activations need weights with one scale per tensor or per channel.")
+
+
+@dataclass(frozen=True, eq=False)
+class LinearSpec:
+    """`weight` is [out, in]. A quantized one has blocks of (1, n), for any n, and its inputs share those blocks.
+
+    A `gated` weight holds the gate's rows and then as many more: the result is activation(gate) * rest.
+    """
+
+    weight: Weight
+    bias: np.ndarray | None = None
+    plan: InputPlan = field(default_factory=InputPlan)
+    gated: bool = False
+    paths: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        _settle_weight(self, 2)
+        _check_vector("A bias", self.bias, self.weight.shape[0])
+        _check_sums(self.weight, self.plan)
+        if self.gated and self.weight.shape[0] % 2:
+            raise InputError("A gated layer needs an even number of outputs.")
+
+
+@dataclass(frozen=True, eq=False)
+class TableSpec:
+    """`weight` is [rows, width], often a read-only file mapping. `plan`'s transforms are undone on look-up."""
+
+    weight: Weight
+    plan: InputPlan = field(default_factory=InputPlan)
+    path: str = ""
+
+    def __post_init__(self) -> None:
+        _settle_weight(self, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class ConvSpec:
+    """`weight` is [out, channels a group, height, width], and `padding` is (top, bottom, left, right).
+
+    A quantized weight is either `blocked`, with blocks of (1, n, 1, 1) and one input scale per pixel and block of a
+    group's channels, or has one scale per output and one input scale per image. Scales may be negative.
+    Transforms act on each pixel's channels, and need a single group.
+    """
+
+    weight: Weight
+    bias: np.ndarray | None = None
+    plan: InputPlan = field(default_factory=InputPlan)
+    stride: Pair = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    path: str = ""
+
+    def __post_init__(self) -> None:
+        _settle_weight(self, 4)
+        weight = self.weight
+        _check_vector("A bias", self.bias, weight.shape[0])
+        _check_sums(weight, self.plan)
+        _check_window(self.stride + self.dilation, self.padding)
+        if weight.shape[0] % check_count("groups", self.groups):
+            raise InputError(f"{self.groups} groups do not divide {weight.shape[0]} outputs.")
+        if self.plan.transforms and self.groups > 1:
+            raise InputError("A grouped convolution cannot be rotated or smoothed.")
+        if isinstance(weight, QTensor):
+            fits = weight.block_shape[2:] == (1, 1) if self.blocked else math.prod(weight.scales.shape[1:]) == 1
+            if not fits:
+                raise InputError("A kernel's blocks must run over its input channels. Quantize it with nn.quantize.")
+
+    @property
+    def blocked(self) -> bool:
+        return isinstance(self.weight, QTensor) and self.weight.scheme.granularity == "block"
+
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+        """The NHWC shape of the result for an NHWC input, which is refused where it does not fit."""
+        out, channels, height, width = self.weight.shape
+        if len(shape) != 4 or shape[3] != channels * self.groups:
+            raise InputError(f"This convolution takes images of {channels * self.groups} channels.")
+        return (shape[0], *_slide(shape, (height, width), self.stride, self.padding, self.dilation), out)
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    """A "max" or "average" over windows; with no `kernel`, over the whole image. An average counts padding as zeros."""
+
+    kind: str
+    kernel: Pair | None = None
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+
+    def __post_init__(self) -> None:
+        check_choice("A pooling", self.kind, ("max", "average"))
+        kernel = self.kernel or (1, 1)
+        _check_window(self.stride + kernel, self.padding)
+        if any(2 * padding > size for padding, size in zip(self.padding, kernel, strict=True)):
+            raise InputError("A pooling's padding can be at most half its kernel.")
+
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+        if len(shape) != 4:
+            raise InputError(f"Pooling takes a batch of images, not shape {list(shape)}.")
+        rows, columns = self.padding
+        kernel = self.kernel or (max(shape[1], 1), max(shape[2], 1))
+        return (shape[0], *_slide(shape, kernel, self.stride, (rows, rows, columns, columns), (1, 1)), shape[3])
+
+
+def _check_window(steps: tuple[int, ...], padding: tuple[int, ...]) -> None:
+    for step in steps:
+        check_count("A stride, dilation or kernel size", step, high=2**15)
+    for size in padding:
+        check_count("Padding", size, low=0, high=2**15)
+
+
+def _slide(shape: tuple[int, ...], kernel: Pair, stride: Pair, padding: tuple[int, ...], dilation: Pair) -> Pair:
+    rows, columns = (
+        (shape[1 + axis] + sum(padding[2 * axis : 2 * axis + 2]) - dilation[axis] * (kernel[axis] - 1) - 1)
+        // stride[axis]
+        + 1
+        for axis in (0, 1)
+    )
+    if min(rows, columns, shape[1], shape[2]) < 1:
+        raise InputError(f"An input of {shape[1]} x {shape[2]} is smaller than a window of {kernel[0]} x {kernel[1]}.")
+    return rows, columns
+
+
+@dataclass(frozen=True, eq=False)
+class NormSpec:
+    """Over the last axis: "layer", "rms", or "l2", which is x / max(|x|, eps).
+
+    "group" takes [batch, any axes, channels], and normalizes each sample's `groups` runs of channels.
+    """
+
+    kind: str
+    weight: np.ndarray | None = None
+    bias: np.ndarray | None = None
+    eps: float = 1e-5
+    groups: int = 1
+    path: str = ""
+
+    def __post_init__(self) -> None:
+        check_choice("A norm", self.kind, ("layer", "rms", "l2", "group"))
+        check_count("num_groups", self.groups)
+        if not 0 <= self.eps < math.inf:
+            raise InputError(f"A norm's epsilon must be finite and not negative, not {self.eps}.")
+        if self.width is not None:
+            _check_vector("A norm's weight", self.weight, self.width)
+            _check_vector("A norm's bias", self.bias, self.width)
+            self.check_channels(self.width)
+
+    @property
+    def width(self) -> int | None:
+        return next((vector.size for vector in (self.weight, self.bias) if vector is not None), None)
+
+    def check_channels(self, channels: int) -> None:
+        if self.width not in (None, channels):
+            raise InputError(f"This norm takes {self.width} channels, not {channels}.")
+        if channels % self.groups or not channels:
+            raise InputError(f"{self.groups} groups do not divide {channels} channels.")
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Elements i and i + n of a head turn by float32(position * frequencies[i]), for n float32 frequencies.
+
+    Sines and cosines are multiplied by `gain`. Elements past 2n are left alone.
+    """
+
+    frequencies: np.ndarray
+    gain: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionSpec:
+    """Softmax attention within each sequence, over rows laid out as [queries, keys, values].
+
+    A query at position p sees no key past p if `causal`, and none at or before p - `window`. Each head's queries and
+    keys pass their RMS norms and then `rotary`. `relative_bias` is [heads, 2r + 1]: a score gains the entry
+    r + clamp(key position - query position, -r, r).
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    causal: bool = False
+    window: int | None = None
+    rotary: Rotary | None = None
+    query_norm: NormSpec | None = None
+    key_norm: NormSpec | None = None
+    relative_bias: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        check_count("head_dim", self.head_dim, high=4096)
+        if check_count("heads", self.heads) % check_count("KV heads", self.kv_heads):
+            raise InputError(f"{self.kv_heads} KV heads do not divide {self.heads} heads.")
+        if self.window is not None:
+            check_count("A sliding window", self.window)
+        if self.rotary:
+            _check_vector("Rotary frequencies", self.rotary.frequencies, self.rotary.frequencies.size)
+            check_count("The rotary width", 2 * self.rotary.frequencies.size, high=self.head_dim)
+        for norm in filter(None, (self.query_norm, self.key_norm)):
+            check_choice("A query or key norm", norm.kind, ("rms",))
+            norm.check_channels(self.head_dim)
+        bias = self.relative_bias
+        if bias is not None and (bias.ndim != 2 or len(bias) != self.heads or bias.shape[1] % 2 == 0):
+            raise InputError(f"A relative bias must be [heads, an odd number], not {list(bias.shape)}.")
+
+    @property
+    def input_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_dim

@@ -1,0 +1,116 @@
+"""Small JSON and TOML files, read as people save them and within the stated limits."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from quantkit.base import limits
+from quantkit.base.errors import InputError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+LFS_POINTER = b"version https://git-lfs"
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a file's first bytes give away: a byte-order mark, or UTF-16's alternating zeros."""
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0:512:2], head[1:512:2]
+    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if zeros.count(0) * 2 > len(zeros) and letters.count(0) * 8 < len(letters):
+            return encoding
+    return None
+
+
+def read_text(path: Path, limit: int) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+    if len(raw) > limit:
+        raise InputError(f"{path}: larger than the limit of {limit:,} bytes for this kind of file.")
+    if raw.startswith(LFS_POINTER):
+        raise InputError(f"{path}: a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    marked = marked_encoding(raw)
+    for encoding in [marked] if marked else ["utf-8", "cp1252"]:
+        try:
+            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+
+
+def _check_depth(value: object, where: object) -> None:
+    level = [value]
+    for _ in range(limits.NESTING_DEPTH + 1):
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise _too_deep(where)
+
+
+def _too_deep(where: object) -> InputError:
+    return InputError(f"{where}: nested deeper than the limit of {limits.NESTING_DEPTH} levels.")
+
+
+def parse_json(text: str | bytes, where: object, **options: Any) -> Any:
+    # Each list or object costs some 80 bytes once parsed, so their number is bounded before parsing.
+    opened = text.count("[") + text.count("{") if isinstance(text, str) else text.count(b"[") + text.count(b"{")
+    if opened > 5 * limits.TENSOR_COUNT:
+        raise InputError(f"{where}: more than the limit of {5 * limits.TENSOR_COUNT:,} lists and objects.")
+    try:
+        value = json.loads(text, **options)
+    except RecursionError:
+        raise _too_deep(where) from None
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{where}: not valid JSON ({error}).") from error
+    _check_depth(value, where)
+    return value
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path, limits.JSON_BYTES), path)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, limits.TOML_BYTES)
+    # tomllib takes quadratic time and memory in the length of a dotted key.
+    if any(
+        line.partition("=")[0].partition("#")[0].count(".") > 16 * limits.NESTING_DEPTH for line in text.split("\n")
+    ):
+        raise _too_deep(path)
+    try:
+        value = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid TOML ({error}).") from error
+    _check_depth(value, path)
+    return value

@@ -1,0 +1,68 @@
+"""The errors and warnings that quantkit raises. A message says what, where, and what to do."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import warnings
+from collections.abc import Collection, Iterable
+from types import ModuleType
+
+
+class QuantkitError(Exception):
+    """A failure that is not the input's fault, such as a lost cluster. Exit status 3."""
+
+
+class InputError(QuantkitError, ValueError):
+    """Bad usage or bad input. Exit status 2."""
+
+
+class QuantkitWarning(UserWarning):
+    """Something that the user should know about a result that still stands."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, QuantkitWarning, stacklevel=3)
+
+
+def brief(value: object, length: int = 80) -> str:
+    """A value from a user's file, quoted and cut so that a message stays one line."""
+    text = repr(value)
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest known name, with a leading space; empty where none is near."""
+    nearest = difflib.get_close_matches(name[:200], list(known), n=1, cutoff=0.5)
+    return f" Did you mean {brief(nearest[0])}?" if nearest else ""
+
+
+def check_choice(what: str, value: object, choices: Collection[object]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        names = [str(choice) for choice in choices]
+        hint = suggestion(value, names) if isinstance(value, str) else ""
+        raise InputError(f"{what} must be one of {', '.join(names)}, not {brief(value)}.{hint}")
+
+
+def check_keys(where: str, given: Iterable[str], known: Collection[str]) -> None:
+    for key in given:
+        if key not in known:
+            hint = suggestion(key, known) or f" Known keys: {', '.join(known)}."
+            raise InputError(f"{where}: unknown key {brief(key)}.{hint}")
+
+
+def check_count(what: str, value: object, low: int = 1, high: int = 2**31 - 1) -> int:
+    """Return `value` as an int if it is a whole number within the bounds."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value.__index__() <= high:
+        raise InputError(f"{what} must be a whole number from {low} to {high:,}, not {brief(value)}.")
+    return int(value.__index__())
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f'{purpose} needs the {module} package. In the quantkit checkout, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,12 @@
+"""Bounds on what a file may ask for, all well above real use. docs/limits.md lists them."""
+
+HEADER_BYTES = 16_000_000
+TENSOR_COUNT = 200_000
+TENSOR_RANK = 8
+NESTING_DEPTH = 64
+JSON_BYTES = 16_000_000
+TOML_BYTES = 1_000_000
+CONFIG_DIMENSION = 2**24
+CONFIG_LAYERS = 4096
+LINE_BYTES = 16_000_000
+IMAGE_PIXELS = 64_000_000

@@ -1,0 +1,119 @@
+"""What happens to a layer's input before it meets the weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.base.errors import InputError, check_choice, check_count
+from quantkit.quant.arrays import Array, namespace
+
+ACTIVATIONS = ("dynamic", "static", "float")
+ROTATION_SIZES = tuple(2**power for power in range(1, 9))
+
+
+@dataclass(frozen=True, eq=False)
+class Smooth:
+    """Input j is multiplied by `multipliers[j]`, and weight column j is divided by it."""
+
+    multipliers: np.ndarray
+
+    def __post_init__(self) -> None:
+        values = self.multipliers
+        if values.ndim != 1 or values.dtype != np.float32 or not (np.isfinite(values) & (values > 0)).all():
+            raise InputError("Smoothing multipliers must be a float32 vector of positive, finite numbers.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Smooth) and np.array_equal(self.multipliers, other.multipliers)
+
+    def __hash__(self) -> int:
+        return hash(self.multipliers.tobytes())
+
+    def fits(self, width: int) -> bool:
+        return len(self.multipliers) == width
+
+    def on_inputs(self, x: Array) -> Array:
+        return x * namespace(x).asarray(self.multipliers)
+
+    def on_weights(self, w: Array) -> Array:
+        return w / namespace(w).asarray(self.multipliers)
+
+
+@dataclass(frozen=True)
+class Rotate:
+    """Each run of `size` inputs, and of weight columns, is multiplied by the orthonormal Hadamard matrix."""
+
+    size: int
+
+    def __post_init__(self) -> None:
+        check_choice("A rotation's size", self.size, ROTATION_SIZES)
+
+    def fits(self, width: int) -> bool:
+        return width % self.size == 0
+
+    def on_inputs(self, x: Array) -> Array:
+        """Butterflies of stride 1, 2, 4 and so on, then one multiplication: kernels match this bit for bit."""
+        # With a run's elements on the first axis, each butterfly is a few long vector operations.
+        runs = x.reshape(-1, self.size).T.copy()
+        stride = 1
+        while stride < self.size:
+            pairs = runs.reshape(self.size // (2 * stride), 2, stride * runs.shape[1])
+            difference = pairs[:, 0] - pairs[:, 1]
+            pairs[:, 0] += pairs[:, 1]
+            pairs[:, 1] = difference
+            stride *= 2
+        runs *= np.float32(1 / math.sqrt(self.size))
+        return runs.T.reshape(x.shape)
+
+    on_weights = on_inputs
+
+
+Transform = Smooth | Rotate
+
+
+@dataclass(frozen=True)
+class InputPlan:
+    """The transforms of a layer's input, in order, and how the result is quantized.
+
+    "dynamic" finds scales as the model runs, "static" uses `scale` and `zero_point`, and "float" leaves the input
+    unrounded. `affine` inputs use all of [-128, 127] around a zero point, which gains a bit after a ReLU.
+    All methods take float32 arrays whose last axis holds the inputs.
+    """
+
+    activations: str = "float"
+    transforms: tuple[Transform, ...] = ()
+    affine: bool = False
+    scale: float | None = None
+    zero_point: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("activations", self.activations, ACTIVATIONS)
+        check_choice("affine", self.affine, (False, True))
+        if (self.scale is None) == (self.activations == "static"):
+            raise InputError("Static activations, and no others, have a scale. Calibration on data finds it.")
+        if self.scale is not None and not (isinstance(self.scale, float) and 0 <= self.scale < 3e38):
+            raise InputError(f"A static scale must be a finite float that is not negative, not {self.scale!r}.")
+        bounds = (-128, 127) if self.affine and self.activations == "static" else (0, 0)
+        check_count("This input's zero point", self.zero_point, *bounds)
+
+    def check_width(self, width: int) -> None:
+        if not all(transform.fits(width) for transform in self.transforms):
+            raise InputError(f"An input transform does not fit a layer of {width} inputs.")
+
+    def on_inputs(self, x: Array) -> Array:
+        for transform in self.transforms:
+            x = transform.on_inputs(x)
+        return x
+
+    def on_weights(self, w: Array) -> Array:
+        for transform in self.transforms:
+            w = transform.on_weights(w)
+        return w
+
+    def undo_on_weights(self, w: Array) -> Array:
+        """Stored weights turned back: a rotation is its own inverse, and smoothing's is its effect on inputs."""
+        for transform in reversed(self.transforms):
+            w = transform.on_inputs(w)
+        return w

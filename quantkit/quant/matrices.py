@@ -1,0 +1,74 @@
+"""Weights, float or quantized, in the forms that layers and backends need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.quant.arrays import namespace
+from quantkit.quant.inputs import InputPlan
+from quantkit.quant.qtensor import QTensor
+from quantkit.quant.scheme import Scheme
+
+Weight = np.ndarray | QTensor
+
+
+def quantize_weight(values: np.ndarray, scheme: Scheme, plan: InputPlan, input_axis: int) -> QTensor:
+    """MinMax codes for a weight whose input goes through `plan`."""
+    return QTensor.quantize(transformed(values, plan, input_axis), scheme, input_axis=input_axis)
+
+
+def transformed(values: np.ndarray, plan: InputPlan, input_axis: int) -> np.ndarray:
+    """The float weight that gives the same result on transformed inputs."""
+    if not plan.transforms:
+        return values
+    xp = namespace(values)
+    return xp.moveaxis(plan.on_weights(xp.moveaxis(values.astype(np.float32), input_axis, -1)), -1, input_axis)
+
+
+def restored(weight: Weight, plan: InputPlan, input_axis: int) -> np.ndarray:
+    """The float32 weight that gives the same result on untransformed inputs."""
+    values = weight.dequantize() if isinstance(weight, QTensor) else weight.astype(np.float32)
+    if not plan.transforms:
+        return values
+    xp = namespace(values)
+    return xp.moveaxis(plan.undo_on_weights(xp.moveaxis(values, input_axis, -1)), -1, input_axis)
+
+
+def per_output(weight: QTensor) -> QTensor:
+    """The same values, with scales repeated so that no block spans two outputs (the first axis)."""
+    extent = weight.block_shape[0]
+    if extent == 1:
+        return weight
+    rows = np.arange(weight.shape[0]) // extent
+    zero_points = None if weight.zero_points is None else weight.zero_points[rows]
+    return QTensor(weight.codes, weight.scales[rows], zero_points, weight.scheme, (1, *weight.block_shape[1:]))
+
+
+def scale_outputs(weight: Weight, gain: np.ndarray) -> Weight:
+    """Each output multiplied by its gain. Codes stay as they are, so nothing is rounded again."""
+    gain = gain.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 1))
+    if not isinstance(weight, QTensor):
+        return weight.astype(np.float32) * gain
+    weight = per_output(weight)
+    return replace(weight, scales=weight.scales.astype(np.float32) * gain)
+
+
+def stack_outputs(weights: Sequence[Weight]) -> Weight | None:
+    """One matrix with the outputs of all, or None where their kinds differ."""
+    arrays = [weight for weight in weights if not isinstance(weight, QTensor)]
+    if arrays:
+        alike = len(arrays) == len(weights) and len({array.dtype for array in arrays}) == 1
+        return np.concatenate(arrays) if alike else None
+    parts = [per_output(weight) for weight in weights if isinstance(weight, QTensor)]
+    if len({(replace(part.scheme, scale_dtype="f32"), part.block_shape) for part in parts}) > 1:
+        return None
+    points = [part.zero_points for part in parts if part.zero_points is not None]
+    return replace(
+        parts[0],
+        codes=np.concatenate([part.codes for part in parts]),
+        scales=np.concatenate([part.scales for part in parts]),
+        zero_points=np.concatenate(points) if points else None,
+    )

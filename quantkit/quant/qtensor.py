@@ -1,0 +1,205 @@
+"""A tensor of integer codes, with the scales that give them their values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from quantkit.base import limits
+from quantkit.base.errors import InputError, check_count
+from quantkit.quant import blocks, rounding, serial
+from quantkit.quant.arrays import WEIGHT_DTYPES, Array, device_of, namespace, to_device
+from quantkit.quant.scheme import Scheme, Shape, grid_shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QTensor:
+    """Element i stands for (codes[i] - zero_points[b]) * scales[b], where b is i's block.
+
+    Codes are int8 in memory at either bit width. Scales and zero points have one axis per axis of the codes. Shape
+    operations never round again: they keep `scheme`, and shrink `block_shape` where they cut through blocks.
+    """
+
+    codes: Array
+    scales: Array
+    zero_points: Array | None
+    scheme: Scheme
+    block_shape: Shape
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block_shape", tuple(check_count("A block's extent", n) for n in self.block_shape))
+        if self.codes.dtype != np.int8 or not len(self.block_shape) == self.codes.ndim <= limits.TENSOR_RANK:
+            raise InputError(f"Codes must be int8, with at most {limits.TENSOR_RANK} axes and a block extent for each.")
+        grid = grid_shape(self.shape, self.block_shape)
+        if self.scales.shape != grid or self.scales.dtype not in (np.float16, np.float32):
+            raise InputError(f"Scales must be float16 or float32 of shape {list(grid)}.")
+        points = self.zero_points
+        if (points is not None) != self.scheme.affine:
+            raise InputError("An affine scheme has zero points, and a symmetric one has none.")
+        if points is not None and (points.shape != grid or points.dtype != np.int8):
+            raise InputError(f"Zero points must be int8 of shape {list(grid)}.")
+        scale_dtype = "f16" if self.scales.dtype == np.float16 else "f32"
+        if scale_dtype != self.scheme.scale_dtype:
+            object.__setattr__(self, "scheme", replace(self.scheme, scale_dtype=scale_dtype))
+
+    @classmethod
+    def quantize(
+        cls,
+        x: Any,
+        scheme: Scheme | None = None,
+        scale: Any = None,
+        zero_point: Any = None,
+        *,
+        input_axis: int = -1,
+    ) -> QTensor:
+        """Round `x` under MinMax scales, or under the given ones: a number, or one for each block."""
+        scheme = scheme or Scheme()
+        values = _floats(x)
+        block_shape = scheme.block_shape(values.shape, input_axis)
+        low, high = rounding.extremes(values, block_shape)
+        xp = namespace(values)
+        if not (xp.isfinite(low).all() and xp.isfinite(high).all()):
+            raise InputError(f"Cannot quantize: {count_non_finite(values):,} values are NaN or infinite.")
+        found = rounding.ideal_scales(low, high, scheme) if scale is None else _given_scales(scale, low, scheme)
+        if scale is not None and ((found == 0) & (low != high)).any():
+            raise InputError("A scale of zero fits only a block of zeros.")
+        scales = rounding.stored_scales(found, scheme)
+        if zero_point is None:
+            zero_points = rounding.zero_points_for(low, scales, scheme)
+        elif scale is None:
+            raise InputError("A given zero point needs a given scale.")
+        else:
+            zero_points = _given_zero_points(zero_point, low, scheme)
+        codes = rounding.round_blocks(values, scales, zero_points, block_shape, scheme)
+        return cls(codes, scales, zero_points, scheme, block_shape)
+
+    def dequantize(self) -> Array:
+        """The float32 values, on this tensor's device."""
+        offsets = None if self.zero_points is None else blocks.spread(self.zero_points)
+        restored = rounding.restore_values(
+            blocks.split(self.codes, self.block_shape), blocks.spread(self.scales), offsets
+        )
+        return blocks.join(restored, self.shape)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.codes.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def device(self) -> str:
+        return device_of(self.codes)
+
+    def to(self, device: str) -> QTensor:
+        """This tensor on "cpu" or "cuda"."""
+        return self._alike(lambda array: to_device(array, device), self.block_shape)
+
+    def to_bytes(self) -> bytes:
+        host = self.to("cpu")
+        return serial.encode(host.codes, host.scales, host.zero_points, self.scheme, self.block_shape)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> QTensor:
+        return cls(*serial.decode(data))
+
+    def transpose(self, axes: Sequence[int] | None = None) -> QTensor:
+        order = tuple(reversed(range(self.ndim))) if axes is None else tuple(axes)
+        self.codes.transpose(order)  # refuses bad axes in the array library's own words
+        return self._alike(lambda array: array.transpose(order), tuple(self.block_shape[axis] for axis in order))
+
+    def swapaxes(self, a: int, b: int) -> QTensor:
+        order = list(range(self.ndim))
+        order[a], order[b] = order[b], order[a]
+        return self.transpose(order)
+
+    def reshape(self, shape: int | Sequence[int]) -> QTensor:
+        return self._rearranged(lambda array: array.reshape(shape))
+
+    def flip(self, axes: int | Sequence[int] | None = None) -> QTensor:
+        return self._rearranged(lambda array: namespace(array).flip(array, axes))
+
+    def take(self, indices: Any, axis: int | None = None) -> QTensor:
+        index = np.asarray(to_device(indices, "cpu"))
+        if index.size == 0:
+            index = index.astype(np.intp)
+        size = math.prod(self.shape) if axis is None else self.shape[axis]
+        if index.size and not -size <= index.min() <= index.max() < size:  # CuPy would wrap around
+            raise IndexError(f"An index is out of bounds for an axis of size {size}.")
+        return self._rearranged(lambda array: array.take(to_device(index, self.device), axis))
+
+    def broadcast_to(self, shape: int | Sequence[int]) -> QTensor:
+        return self._rearranged(lambda array: namespace(array).broadcast_to(array, shape))
+
+    def __getitem__(self, key: Any) -> QTensor:
+        return self._rearranged(lambda array: array[key])
+
+    def __repr__(self) -> str:
+        return f"QTensor({self.scheme}, shape={self.shape}, block_shape={self.block_shape}, device={self.device!r})"
+
+    def _alike(self, change: Callable[[Array], Array], block_shape: Shape) -> QTensor:
+        zero_points = None if self.zero_points is None else change(self.zero_points)
+        return QTensor(change(self.codes), change(self.scales), zero_points, self.scheme, block_shape)
+
+    def _rearranged(self, move: Callable[[Array], Array]) -> QTensor:
+        """Move the codes, move each one's block number along with it, and find the blocks that are left."""
+        xp = namespace(self.codes)
+        codes = xp.asarray(move(self.codes))
+        owner = xp.asarray(move(blocks.owners(self.shape, self.block_shape, self.codes)))
+        block_shape = blocks.largest_blocks(owner)
+        corners = owner[tuple(slice(None, None, extent) for extent in block_shape)]
+        zero_points = None if self.zero_points is None else xp.asarray(self.zero_points.ravel()[corners])
+        return QTensor(codes, xp.asarray(self.scales.ravel()[corners]), zero_points, self.scheme, block_shape)
+
+
+def count_non_finite(values: Array) -> int:
+    return int((~namespace(values).isfinite(values.astype(np.float32, copy=False))).sum())
+
+
+def _floats(x: Any) -> Array:
+    if isinstance(x, QTensor):
+        raise InputError("This tensor is already quantized. Call dequantize() first to round it again.")
+    values = namespace(x).asarray(x)
+    if values.dtype in WEIGHT_DTYPES:
+        return values
+    if values.dtype.kind not in "fiu":
+        raise InputError(f"Only real numbers can be quantized, not {values.dtype}.")
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32)
+
+
+def _on_grid(what: str, given: Any, like: Array) -> Array:
+    xp = namespace(like)
+    array = xp.asarray(given, dtype=np.float64)
+    if array.size == 1:
+        return xp.full(like.shape, array.ravel()[0])
+    if array.squeeze().shape in (like.squeeze().shape, (like.size,)):
+        return array.reshape(like.shape)
+    raise InputError(f"Give one {what}, or one for each block: shape {list(like.shape)}, not {list(array.shape)}.")
+
+
+def _given_scales(scale: Any, like: Array, scheme: Scheme) -> Array:
+    with np.errstate(over="ignore"):
+        scales = _on_grid("scale", scale, like).astype(np.float32)
+    signed = scheme.bits == 4 and not scheme.affine
+    if not namespace(scales).isfinite(scales).all() or (not signed and (scales < 0).any()):
+        raise InputError("A scale must be finite, and only a symmetric int4 scale may be negative.")
+    return scales
+
+
+def _given_zero_points(zero_point: Any, like: Array, scheme: Scheme) -> Array | None:
+    points = _on_grid("zero point", zero_point, like)
+    if not scheme.affine:
+        if points.any():
+            raise InputError("A symmetric scheme has no zero point. Use Scheme(affine=True).")
+        return None
+    least, most = scheme.code_range
+    if not ((points >= least) & (points <= most) & (points == points.round())).all():
+        raise InputError(f"A zero point must be a whole number from {least} to {most}.")
+    return points.astype(np.int8)

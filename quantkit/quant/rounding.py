@@ -1,0 +1,89 @@
+"""From ranges to scales, and from values to codes. Every way of choosing a range ends here."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from quantkit.quant import blocks
+from quantkit.quant.arrays import Array, namespace
+from quantkit.quant.scheme import Scheme, Shape
+
+# f16's smallest step is 2^-24, so this is the least value that it holds to 8 significant bits.
+_LEAST_F16_SCALE = 2.0**-17
+_MOST_F16_SCALE = 65504.0
+_JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
+
+
+def extremes(values: Array, block_shape: Shape) -> tuple[Array, Array]:
+    """Each block's MinMax range as float32, widened to include zero. A NaN in a block shows in its range."""
+    xp = namespace(values)
+    blocked = blocks.split(values.astype(np.float32, copy=False), block_shape)
+    axes = blocks.within(blocked)
+    return xp.asarray(xp.minimum(blocked.min(axis=axes), 0)), xp.asarray(xp.maximum(blocked.max(axis=axes), 0))
+
+
+def ideal_scales(low: Array, high: Array, scheme: Scheme) -> Array:
+    """The float32 scales that span the ranges, before they are narrowed for storage."""
+    xp = namespace(low)
+    least, most = scheme.code_range
+    with np.errstate(under="ignore"):
+        if scheme.affine:
+            return xp.asarray((high.astype(np.float64) - low) / (most - least), dtype=np.float32)
+        if scheme.bits == 4:
+            return xp.asarray(xp.where(-low >= high, low, high) / np.float32(least) + np.float32(0))
+        return xp.asarray(xp.maximum(xp.abs(low), high) / np.float32(most))
+
+
+def fits_f16(scales: Array) -> bool:
+    size = abs(scales)
+    return bool(((size == 0) | ((size >= _LEAST_F16_SCALE) & (size <= _MOST_F16_SCALE))).all())
+
+
+def stored_scales(scales: Array, scheme: Scheme) -> Array:
+    """Scales in the scheme's type, or in float32 where f16 cannot hold them all."""
+    narrow = scheme.scale_dtype == "f16" and fits_f16(scales)
+    return scales.astype(np.float16 if narrow else np.float32, copy=False)
+
+
+def steps(values: Array, scales: Array) -> Array:
+    """How many scales each value is from zero, rounded half away from zero. Under a zero scale, none."""
+    xp = namespace(values)
+    scales = scales.astype(np.float32, copy=False)
+    with np.errstate(over="ignore", under="ignore"):
+        ratio = values / xp.where(scales == 0, np.float32(np.inf), scales)
+    return xp.trunc(ratio + xp.copysign(_JUST_UNDER_HALF, ratio))
+
+
+def zero_points_for(low: Array, scales: Array, scheme: Scheme) -> Array | None:
+    """The codes that stand for zero, placed so that `low` takes the least code."""
+    if not scheme.affine:
+        return None
+    least, most = scheme.code_range
+    xp = namespace(low)
+    return xp.asarray(xp.clip(least - steps(low, scales), least, most), dtype=np.int8)
+
+
+def round_values(values: Array, scales: Array, zero_points: Array | None, scheme: Scheme) -> Array:
+    """Saturated int8 codes for float32 values, under parameters that broadcast against them."""
+    xp = namespace(values)
+    codes = steps(values, scales)
+    if zero_points is not None:
+        codes = codes + zero_points
+    return xp.asarray(xp.clip(codes, *scheme.code_range), dtype=np.int8)
+
+
+def restore_values(codes: Array, scales: Array, zero_points: Array | None) -> Array:
+    """The float32 values that codes stand for, under parameters that broadcast against them."""
+    values = codes.astype(np.float32)
+    if zero_points is not None:
+        values -= zero_points
+    with np.errstate(under="ignore"):
+        values *= scales.astype(np.float32, copy=False)
+    return values
+
+
+def round_blocks(values: Array, scales: Array, zero_points: Array | None, block_shape: Shape, scheme: Scheme) -> Array:
+    """`round_values` with one scale and zero point a block."""
+    blocked = blocks.split(values.astype(np.float32, copy=False), block_shape)
+    offsets = None if zero_points is None else blocks.spread(zero_points)
+    return blocks.join(round_values(blocked, blocks.spread(scales), offsets, scheme), values.shape)
