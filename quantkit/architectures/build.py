@@ -1,0 +1,84 @@
+"""From a checkpoint to its network, and to the list of its tensors that may be quantized."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from quantkit.architectures.base import Architecture
+from quantkit.architectures.config import Config
+from quantkit.architectures.registry import (
+    Factory,
+    UnknownArchitectureError,
+    factory_for,
+    import_factory,
+    likely_family,
+)
+from quantkit.architectures.weights import Weights
+from quantkit.base.errors import InputError
+from quantkit.checkpoint import Checkpoint
+from quantkit.checkpoint.stored import FLOAT_DTYPES, Stored
+from quantkit.quant.roles import TensorInfo
+
+
+@dataclass(frozen=True, eq=False)
+class Built:
+    checkpoint: Checkpoint
+    known: Architecture | None
+    tensors: dict[str, TensorInfo]  # those that may be quantized, in the order that the network names them
+    copies: dict[str, str] = field(default_factory=dict)
+    why_unknown: str = ""
+
+    @property
+    def network(self) -> Architecture:
+        if self.known is None:
+            raise InputError(
+                f"{self.checkpoint.location.weights}: cannot be run, as {self.why_unknown}. {self.ways_on()}"
+            )
+        return self.known
+
+    @property
+    def folder(self) -> Path:
+        """Where the tokenizer and the preprocessor are looked for."""
+        location = self.checkpoint.location
+        return location.folder or location.weights.parent
+
+    def ways_on(self) -> str:
+        """What to do about an unknown architecture."""
+        family = likely_family(self.checkpoint.tensors) if self.checkpoint.config is None else None
+        borrow = f"Its tensor names look like {family}: pass --config FOLDER|ID to borrow a config. " if family else ""
+        return (
+            f"{borrow}Pass --architecture module:factory for a model written with quantkit.nn, "
+            "or try the rounded weights in your own code after `quantkit export --format float`."
+        )
+
+
+def build(checkpoint: Checkpoint, architecture: str | Factory | None = None) -> Built:
+    """It reads the config and the small tensors. Matrices are read when they are first run."""
+    location = checkpoint.location
+    config = Config(checkpoint.config or {}, location.folder, str((location.folder or Path()) / "config.json"))
+    try:
+        if architecture is None and checkpoint.config is None:
+            raise UnknownArchitectureError("it has no config.json")
+        factory = import_factory(architecture) if isinstance(architecture, str) else architecture or factory_for(config)
+        weights = Weights(checkpoint.tensors, location.weights)
+        network = factory(config, weights)
+    except UnknownArchitectureError as error:
+        return Built(checkpoint, None, _matrices(checkpoint, list(checkpoint.tensors)), why_unknown=str(error))
+    if not isinstance(network, Architecture):
+        raise InputError(
+            f"--architecture must give a quantkit.architectures.Architecture, not {type(network).__name__}."
+        )
+    weights.warn_of_ignored()
+    return Built(checkpoint, network, weights.declared | _matrices(checkpoint, weights.unused()), weights.copies)
+
+
+def _matrices(checkpoint: Checkpoint, names: list[str]) -> dict[str, TensorInfo]:
+    """What looks like a matrix or a kernel among tensors of unknown role, taken to be laid out as torch does."""
+    found = {}
+    for name in names:
+        tensor = checkpoint.tensors[name]
+        real = not isinstance(tensor, Stored) or tensor.dtype in FLOAT_DTYPES
+        if real and name.endswith("weight") and len(tensor.shape) > 1 and 0 not in tensor.shape:
+            found[name] = TensorInfo(name, "other", tensor.shape)
+    return found

@@ -1,0 +1,100 @@
+"""A model's config.json, read through checks. A key that is absent or null takes the default, if one is given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantkit.base import limits
+from quantkit.base.documents import read_json_object
+from quantkit.base.errors import InputError, brief, check_choice, check_count
+
+_ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+    "tanh": "tanh",
+    "sigmoid": "sigmoid",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    values: Mapping[str, Any]
+    folder: Path | None = None  # the model's other small files
+    where: str = "config.json"
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The value unchecked."""
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def _needed(self, key: str, default: Any) -> Any:
+        value = self.get(key, default)
+        if value is None:
+            raise InputError(f"{self.where}: lacks {key!r}.")
+        return value
+
+    def count(self, key: str, default: int | None = None, low: int = 1, high: int = limits.CONFIG_DIMENSION) -> int:
+        return check_count(f"{self.where}: {key!r}", self._needed(key, default), low, high)
+
+    def layer_count(self, key: str, default: int | None = None) -> int:
+        return self.count(key, default, high=limits.CONFIG_LAYERS)
+
+    def counts(self, key: str, default: tuple[int, ...] | None = None, low: int = 1) -> tuple[int, ...]:
+        """A list of counts, or a lone one."""
+        values = self._needed(key, default)
+        values = values if isinstance(values, list | tuple) else [values]
+        check_count(f"{self.where}: the length of {key!r}", len(values), 0, limits.CONFIG_LAYERS)
+        return tuple(check_count(f"{self.where}: {key!r}", value, low, limits.CONFIG_DIMENSION) for value in values)
+
+    def number(self, key: str, default: float | None = None, positive: bool = False) -> float:
+        value = self._needed(key, default)
+        if (
+            type(value) not in (int, float)
+            or not 0 <= value < 1e30
+            or math.isnan(value)
+            or (positive and value < 1e-30)
+        ):
+            raise InputError(f"{self.where}: {key!r} must be a positive number, not {brief(value)}.")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self.choice(key, (False, True, 0, 1), default))
+
+    def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
+        value = self._needed(key, default)
+        check_choice(f"{self.where}: {key!r}", value, choices)
+        return value
+
+    def activation(self, key: str, default: str) -> str:
+        """The backends' name for the activation function."""
+        return _ACTIVATIONS[self.choice(key, _ACTIVATIONS, default)]
+
+    def section(self, key: str) -> Config:
+        values = self.get(key, {})
+        if not isinstance(values, dict):
+            raise InputError(f"{self.where}: {key!r} must be an object, not {brief(values)}.")
+        return Config(values, self.folder, f"{self.where}: {key}")
+
+    def sibling(self, name: str) -> Config:
+        """Another JSON file of the model; empty where there is none."""
+        path = self.folder / name if self.folder else None
+        return Config(read_json_object(path) if path and path.is_file() else {}, self.folder, str(path or name))
+
+    def classes(self) -> tuple[str, ...]:
+        """The transformers classes that it names, which tell the head."""
+        names = self.get("architectures", [])
+        return tuple(map(str, names)) if isinstance(names, list) else (str(names),)
+
+    def eos_tokens(self) -> tuple[int, ...]:
+        return self.sibling("generation_config.json").counts("eos_token_id", self.counts("eos_token_id", (), -1), -1)

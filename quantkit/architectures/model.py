@@ -1,0 +1,73 @@
+"""A network on a backend, with NumPy arrays in and out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from quantkit.architectures.base import Architecture
+from quantkit.architectures.generation import Sampling, decode
+from quantkit.backends import Backend
+from quantkit.base.errors import InputError, check_count, check_keys
+
+_PER_TOKEN_TASKS = ("causal-lm", "masked-lm", "token-classification", "speech-ctc")
+
+
+class Model:
+    """What `quantkit.load` returns. Several threads may call it at once."""
+
+    def __init__(self, network: Architecture, backend: Backend) -> None:
+        self.network = network
+        self.backend = backend
+
+    @property
+    def task(self) -> str:
+        return self.network.traits.task
+
+    def __call__(self, *first: Any, **named: Any) -> np.ndarray:
+        """Logits, or pooled embeddings. Where there is a row for each token, those of padding are zero."""
+        ops, network = self.backend, self.network
+        batch = network.prepare(ops, self._inputs(first, named))
+        output = network.forward(ops, batch)
+        values = ops.download(output if network.head is None else network.head.forward(ops, output))
+        if self.task not in _PER_TOKEN_TASKS or batch.mask is None:
+            return values
+        if batch.mask.all():
+            return values.reshape(*batch.mask.shape, -1)
+        padded = np.zeros((*batch.mask.shape, values.shape[-1]), np.float32)
+        padded[batch.mask] = values
+        return padded
+
+    def generate(
+        self,
+        input_ids: Any,
+        max_new_tokens: int = 128,
+        stop_at_eos: bool = False,
+        *,
+        attention_mask: Any = None,
+        temperature: float = 0.0,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """The new ids, [batch, tokens]; greedy at a temperature of zero. A row that ends early repeats its end token."""
+        inputs = self._inputs((), {"input_ids": input_ids, "attention_mask": attention_mask})
+        count = check_count("max_new_tokens", max_new_tokens, low=0)
+        steps = list(decode(self.network, self.backend, inputs, count, stop_at_eos, Sampling(temperature, seed)))
+        return np.stack(steps, axis=1) if steps else np.zeros((len(inputs["input_ids"]), 0), np.int64)
+
+    def _inputs(self, first: tuple[Any, ...], named: dict[str, Any]) -> dict[str, np.ndarray]:
+        names = self.network.traits.inputs
+        if len(first) > len(names):
+            raise InputError(f"This model takes at most {len(names)} inputs: {', '.join(names)}.")
+        given = dict(zip(names, first, strict=False)) | named
+        try:
+            inputs = {name: np.asarray(value) for name, value in given.items() if value is not None}
+        except ValueError as error:
+            raise InputError("Rows of an input differ in length. Pad them, and pass an attention_mask.") from error
+        # Tokenizers give token types to models that have none. All zeros say nothing, so they pass.
+        if "token_type_ids" not in names and not np.any(inputs.get("token_type_ids", 1)):
+            del inputs["token_type_ids"]
+        check_keys("This model's inputs", inputs, names)
+        if names[0] not in inputs:
+            raise InputError(f"This model needs {names[0]}.")
+        return inputs

@@ -1,0 +1,153 @@
+"""Hands a family its layers by tensor name, and so learns each tensor's role. No matrix is read here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit import nn
+from quantkit.base.errors import InputError, brief, suggestion, warn
+from quantkit.checkpoint.format import Quantized
+from quantkit.checkpoint.stored import FLOAT_DTYPES, Stored
+from quantkit.quant.matrices import restored
+from quantkit.quant.roles import TensorInfo
+from quantkit.quant.scheme import Shape
+from quantkit.quant.sources import Source
+
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OLD_NAMES = {"gamma": "weight", "beta": "bias"}
+
+
+class Weights:
+    """Methods that take a `path` add ".weight" and ".bias" to it. A missing or misshapen tensor is refused."""
+
+    def __init__(self, tensors: Mapping[str, Source], where: object = "The model") -> None:
+        self.declared: dict[str, TensorInfo] = {}  # what may be quantized, by stored name
+        self.copies: dict[str, str] = {}  # tied tensors that are stored twice: the copy's name, then the other's
+        self._tensors, self._where = tensors, where
+        self._used: set[str] = set()
+        self.optional_prefixes()
+
+    def optional_prefixes(self, *prefixes: str) -> None:
+        """Names are the same with and without these, as checkpoints differ in having a base model's prefix."""
+        self._prefixes = prefixes
+        self._names: dict[str, str] = {}
+        for name in self._tensors:
+            if (other := self._names.setdefault(self._plain(name), name)) != name:
+                raise InputError(f"{self._where}: holds both {brief(other)} and {brief(name)}, which mean one tensor.")
+
+    def _plain(self, name: str) -> str:
+        name = _WRAPPERS.sub("", name)
+        for prefix in self._prefixes:
+            name = name.removeprefix(prefix)
+        stem, dot, last = name.rpartition(".")
+        return stem + dot + _OLD_NAMES.get(last, last)
+
+    def has(self, name: str) -> bool:
+        return self._plain(name) in self._names
+
+    def stored_name(self, name: str) -> str:
+        if not self.has(name):
+            alike = [known for known in self._names.values() if known not in self._used][:500]
+            raise InputError(f"{self._where}: lacks the tensor {brief(name)}.{suggestion(name, alike)}")
+        return self._names[self._plain(name)]
+
+    def shape(self, name: str) -> Shape:
+        return self._tensors[self.stored_name(name)].shape
+
+    def source(self, name: str, shape: Shape) -> Source:
+        stored = self.stored_name(name)
+        source = self._tensors[stored]
+        if source.shape != shape:
+            raise InputError(
+                f"{self._where}: {brief(stored)} is {list(source.shape)}, but the config means {list(shape)}."
+            )
+        if isinstance(source, Stored) and source.dtype not in FLOAT_DTYPES:
+            raise InputError(f"{self._where}: {brief(stored)} is {source.dtype}, not a float tensor.")
+        self._used.add(stored)
+        return source
+
+    def array(self, name: str, shape: Shape) -> np.ndarray:
+        """A small tensor as float32. It is never quantized."""
+        source = self.source(name, shape)
+        with np.errstate(over="ignore"):
+            return restored(source.load(), source.plan, 1)
+
+    def declare(self, name: str, shape: Shape, role: str, input_axis: int = 1, groups: int = 1) -> tuple[Source, str]:
+        """A weight that may be quantized, and its stored name."""
+        source, stored = self.source(name, shape), self.stored_name(name)
+        if isinstance(source, Quantized) and source.description.input_axis != input_axis:
+            raise InputError(
+                f"{self._where}: {brief(stored)} was quantized along another axis, with no architecture known. "
+                "Quantize again with --config or --architecture."
+            )
+        self.declared.setdefault(stored, TensorInfo(stored, role, shape, input_axis, groups))
+        return source, stored
+
+    def bias(self, path: str, size: int, present: bool = True) -> np.ndarray | None:
+        return self.array(f"{path}.bias", (size,)) if present else None
+
+    def linear(self, path: str, outputs: int, inputs: int, bias: bool = True, transposed: bool = False) -> nn.Linear:
+        """`transposed` is for matrices stored as [in, out]."""
+        shape, axis = ((inputs, outputs), 0) if transposed else ((outputs, inputs), 1)
+        source, name = self.declare(f"{path}.weight", shape, "linear", axis)
+        return nn.Linear(source, self.bias(path, outputs, bias), input_axis=axis, path=name)
+
+    def embedding(self, path: str, count: int, width: int) -> nn.Embedding:
+        source, name = self.declare(f"{path}.weight", (count, width), "embedding")
+        return nn.Embedding(source, path=name)
+
+    def table_and_head(
+        self, table: str, head: str, shape: Shape, tied: bool, bias: np.ndarray | None = None
+    ) -> tuple[nn.Embedding, nn.Linear]:
+        """A language model's token table and output layer. A tied pair may be stored under either name, or both."""
+        table, head = f"{table}.weight", f"{head}.weight"
+        if tied and self.has(table) and self.has(head):
+            tied = self._equal(table, head, shape)
+            if tied:
+                self.copies[self.stored_name(head)] = self.stored_name(table)
+            else:
+                warn(f"The config ties {head} to {table}, but the two differ. The stored {head} is used.")
+        if not tied:
+            table_source, table_name = self.declare(table, shape, "embedding")
+            head_source, head_name = self.declare(head, shape, "head")
+            return nn.Embedding(table_source, path=table_name), nn.Linear(head_source, bias, path=head_name)
+        kept, alias = (head, table) if self.has(head) and not self.has(table) else (table, head)
+        source, name = self.declare(kept, shape, "head")
+        self.declared[name] = replace(self.declared[name], aliases=(alias,))
+        return nn.Embedding(source, path=name), nn.Linear(source, bias, path=name)
+
+    def _equal(self, first: str, second: str, shape: Shape) -> bool:
+        a, b = self.source(first, shape), self.source(second, shape)
+        if isinstance(a, Stored) and isinstance(b, Stored) and a.dtype == b.dtype:
+            return all(np.array_equal(*pair) for pair in zip(a.byte_blocks(), b.byte_blocks(), strict=True))
+        return not (a.scheme or b.scheme) and np.array_equal(self.array(first, shape), self.array(second, shape))
+
+    def layer_norm(self, path: str, width: int, eps: float) -> nn.LayerNorm:
+        name = f"{path}.weight"
+        return nn.LayerNorm(self.array(name, (width,)), self.bias(path, width), eps, path=self.stored_name(name))
+
+    def rms_norm(self, path: str, width: int, eps: float) -> nn.RMSNorm:
+        name = f"{path}.weight"
+        return nn.RMSNorm(self.array(name, (width,)), eps, path=self.stored_name(name))
+
+    def unused(self) -> list[str]:
+        return [name for name in self._tensors if name not in self._used]
+
+    def warn_of_ignored(self) -> None:
+        """Further layers, or biases of the layers that run, mean that the config is not this checkpoint's."""
+        kinds = {re.sub(r"\d+", "#", name) for name in self._used}
+        ignored = [
+            name
+            for name in self.unused()
+            if re.sub(r"\d+", "#", name) in kinds
+            or (name.endswith(".bias") and name.removesuffix("bias") + "weight" in self.declared.keys() - self._heads())
+        ]
+        if ignored:
+            warn(f"{self._where}: the config has no place for {len(ignored)} tensors, such as {brief(ignored[0])}.")
+
+    def _heads(self) -> set[str]:
+        return {name for name, info in self.declared.items() if info.role == "head"}

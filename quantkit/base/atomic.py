@@ -1,0 +1,173 @@
+"""Outputs that appear whole or not at all, and that replace nothing but quantkit's own earlier output."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from quantkit.base.documents import read_json_object
+from quantkit.base.errors import InputError, QuantkitError
+
+LISTING = "quantkit.json"
+_WORKSPACE = ".quantkit-partial-"
+_SHARD = re.compile(r"(-\d+-of-\d+)?\.safetensors(\.index\.json)?$")
+
+
+def check_output(
+    output: Path, inputs: Iterable[Path], force: bool, own_file: Callable[[Path], bool] | None = None
+) -> None:
+    """Refuse an output that would destroy something. It is a folder, or a file if `own_file` can recognize one."""
+    if not output.exists():
+        parent = next(parent for parent in output.absolute().parents if parent.exists())
+        if not parent.is_dir():
+            raise InputError(f"{output}: cannot be written, as {parent} is not a folder.")
+        return
+    for source in inputs:
+        places = (source, *source.absolute().parents, *source.resolve().parents)
+        if any(place.exists() and place.samefile(output) for place in places):
+            raise InputError(f"{output}: this is the input, or holds it. Choose another output with -o.")
+    if own_file is None and output.is_dir() and not any(output.iterdir()):
+        return
+    if not (output.is_file() and own_file(output) if own_file else _listed(output) is not None):
+        raise InputError(f"{output}: exists and is not quantkit's own output, so it is kept. Choose another with -o.")
+    if not force:
+        raise InputError(f"{output}: already exists. Pass --force to replace it, or choose another output with -o.")
+
+
+@contextlib.contextmanager
+def staged_file(output: Path) -> Iterator[Path]:
+    """A path to write, which takes `output`'s place when the block ends well."""
+    output = output.resolve()
+    with workspace(output) as work:
+        staged = work / "new.partial"
+        yield staged
+        _sync(staged)
+        staged.replace(output)
+        _sync(output.parent)
+
+
+def write_text(output: Path, text: str) -> None:
+    data = text.encode("utf-8", "backslashreplace")
+    if output.exists() and not output.is_file() and not output.is_dir():  # a pipe or a device must not be replaced
+        output.write_bytes(data)
+        return
+    with staged_file(output) as staged:
+        staged.write_bytes(data)
+
+
+@contextlib.contextmanager
+def staged_folder(output: Path) -> Iterator[Path]:
+    """A folder to fill, which takes `output`'s place when the block ends well. Files that a user added there stay.
+
+    Write the weights last, so that what a kill leaves behind cannot load.
+    """
+    output = output.resolve()
+    with workspace(output) as work:
+        staged = work / "new"
+        staged.mkdir()
+        yield staged
+        written = sorted(path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file())
+        (staged / LISTING).write_text(json.dumps({"files": written}, indent=1) + "\n", encoding="utf-8")
+        for path in (*staged.rglob("*"), staged):
+            _sync(path)
+        if output.exists():
+            _keep_additions(output, staged, written)
+            _swap(staged, output, work / "old")
+        else:
+            staged.rename(output)
+        _sync(output.parent)
+
+
+@contextlib.contextmanager
+def workspace(output: Path) -> Iterator[Path]:
+    """A hidden scratch folder beside `output`, removed afterwards; or by the next run, if this one is killed."""
+    prefix = f".{output.name[:40]}{_WORKSPACE}"
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        for stale in output.parent.iterdir():
+            if stale.name.startswith(prefix):
+                _reclaim(stale, output)
+        work = Path(tempfile.mkdtemp(prefix=prefix, dir=output.parent))
+        try:
+            with (work / "claim").open("w") as claim:
+                _lock(claim.fileno())
+                claim.write(output.name.encode("utf-8", "surrogateescape").hex())
+                claim.flush()
+                yield work
+        finally:
+            _discard(work, output)
+    except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"{output}: cannot be written ({error.strerror}). Choose another place.") from error
+    except OSError as error:
+        raise QuantkitError(f"{output}: not written ({error.strerror or error}). What was there is intact.") from error
+
+
+def _lock(descriptor: int) -> bool:
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def _reclaim(work: Path, output: Path) -> None:
+    """Remove a workspace whose process is gone. A claim is written only once it is locked."""
+    with contextlib.suppress(OSError), (work / "claim").open("r+") as claim:
+        if claim.read() == output.name.encode("utf-8", "surrogateescape").hex() and _lock(claim.fileno()):
+            _discard(work, output)
+
+
+def _discard(work: Path, output: Path) -> None:
+    if (work / "old").exists() and not output.exists():
+        (work / "old").rename(output)
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def _listed(folder: Path) -> set[str] | None:
+    try:
+        files = read_json_object(folder / LISTING).get("files")
+    except InputError:
+        return None
+    return {str(name) for name in files} if isinstance(files, list) else None
+
+
+def _keep_additions(old: Path, new: Path, written: list[str]) -> None:
+    ours = {_SHARD.sub(".safetensors", name) for name in (*(_listed(old) or ()), *written, LISTING)}
+    for path in old.rglob("*"):
+        name = path.relative_to(old).as_posix()
+        if (path.is_symlink() or path.is_file()) and _SHARD.sub(".safetensors", name) not in ours:
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(path, new / name, follow_symlinks=False)
+
+
+def _swap(staged: Path, output: Path, aside: Path) -> None:
+    """In one step where the system can. Elsewhere in two, and `_discard` undoes the first if the second never came."""
+    if sys.platform == "linux":
+        exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+        at_cwd, rename_exchange = -100, 2
+        if exchange and exchange(at_cwd, os.fsencode(staged), at_cwd, os.fsencode(output), rename_exchange) == 0:
+            return
+    output.rename(aside)
+    staged.rename(output)
+
+
+def _sync(path: Path) -> None:
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,201 @@
+"""The safetensors container: reading a header strictly, and laying out a file to be filled in any order.
+
+The safetensors package is not used: its reader maps whole files and gives no offsets, and its writer needs every
+tensor in memory and orders metadata at random.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from quantkit.base import limits
+from quantkit.base.documents import LFS_POINTER, parse_json
+from quantkit.base.errors import InputError, brief, check_count
+from quantkit.checkpoint.stored import DTYPES, NARROW_FLOAT_BITS, Stored, stamp_of, stored_bytes
+from quantkit.quant.scheme import Shape
+from quantkit.quant.serial import parse_shape
+
+_PICKLE = "a pickle checkpoint, which quantkit never loads. Convert it to safetensors first"
+_OTHER_FILES = {
+    LFS_POINTER: "a Git LFS pointer, not the weights. Run `git lfs pull`",
+    b"PK\x03\x04": _PICKLE,
+    b"\x80": _PICKLE,
+    b"GGUF": "a GGUF file, not safetensors. `quantkit eval FILE --against FLOAT` can measure it",
+    b"<": "a web page, not the weights. Download the file again",
+}
+
+
+@dataclass(frozen=True)
+class Header:
+    raw: bytes
+    metadata: dict[str, str]
+    tensors: dict[str, Stored]
+
+
+def read_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            stamp = stamp_of(os.fstat(file.fileno()))
+            length = _header_length(path, file.read(32), stamp[0])
+            file.seek(8)
+            raw = file.read(length)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+    entries = parse_json(raw, f"{path}: the header", object_pairs_hook=lambda pairs: _unique(path, pairs))
+    if not isinstance(entries, dict):
+        raise InputError(f"{path}: not a safetensors file, as its header is not a JSON object.")
+    metadata = entries.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise InputError(f"{path}: the header's __metadata__ must map strings to strings.")
+    if len(entries) > limits.TENSOR_COUNT:
+        raise InputError(f"{path}: {len(entries):,} tensors are more than the limit of {limits.TENSOR_COUNT:,}.")
+    absolute = path.absolute()
+    tensors = {name: _stored(absolute, stamp, 8 + length, name, entry) for name, entry in entries.items()}
+    _check_extents(path, tensors, 8 + length, stamp[0])
+    return Header(raw, metadata, tensors)
+
+
+def _header_length(path: Path, head: bytes, size: int) -> int:
+    length = int.from_bytes(head[:8], "little")
+    if size == 0:
+        raise InputError(f"{path}: the file is empty. Download or save it again.")
+    if size < 10 or head[8:].lstrip()[:1] not in (b"{", b""):
+        kinds = (kind for start, kind in _OTHER_FILES.items() if head.startswith(start))
+        raise InputError(f"{path}: {next(kinds, 'not a safetensors file')}.")
+    if length > limits.HEADER_BYTES:
+        raise InputError(f"{path}: a header of {length:,} bytes is over the limit of {limits.HEADER_BYTES:,}.")
+    if 8 + length > size:
+        raise InputError(f"{path}: truncated inside its header. Download or copy it again.")
+    return length
+
+
+def _unique(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise InputError(f"{path}: the header names {brief(repeated)} twice.")
+    return entries
+
+
+def _stored(path: Path, stamp: tuple[int, int], data_start: int, name: str, entry: object) -> Stored:
+    try:
+        if (
+            not isinstance(entry, dict)
+            or not isinstance(offsets := entry.get("data_offsets"), list)
+            or len(offsets) != 2
+        ):
+            raise InputError("It needs a dtype, a shape and two data_offsets.")
+        dtype, shape = entry.get("dtype"), parse_shape(entry.get("shape"))
+        if not isinstance(dtype, str) or (dtype not in DTYPES and dtype not in NARROW_FLOAT_BITS):
+            raise InputError(f"Its dtype {brief(dtype)} is unknown.")
+        begin, end = (check_count("An offset", offset, low=0, high=2**62) for offset in offsets)
+        if end - begin != stored_bytes(dtype, shape):
+            raise InputError(f"{end - begin:,} bytes do not hold {dtype} of shape {list(shape)}.")
+        name.encode()
+    except (InputError, UnicodeEncodeError) as error:
+        raise InputError(f"{path}: tensor {brief(name)} is malformed. {error}") from None
+    return Stored(path, stamp, data_start + begin, dtype, shape)
+
+
+def _check_extents(path: Path, tensors: dict[str, Stored], position: int, size: int) -> None:
+    for offset, length, name in sorted((tensor.offset, tensor.nbytes, name) for name, tensor in tensors.items()):
+        if offset != position:
+            raise InputError(f"{path}: tensor {brief(name)} overlaps the one before it, or leaves a hole.")
+        position += length
+    if position > size:
+        raise InputError(f"{path}: truncated, {position - size:,} bytes short. Download or copy it again.")
+    if position < size:
+        raise InputError(f"{path}: has {size - position:,} stray bytes after its last tensor.")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where one tensor goes in a file that is being written. Slots can be filled by different processes."""
+
+    file: Path
+    offset: int
+    nbytes: int
+
+
+class SlotWriter:
+    """Fills a slot from start to end, and keeps the checksum."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot, self._written, self._digest = slot, 0, xxhash.xxh3_64()
+
+    def append(self, array: np.ndarray) -> None:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        if self._written + len(data) > self._slot.nbytes:
+            raise RuntimeError("A tensor overran its slot.")
+        with self._slot.file.open("r+b") as file:
+            file.seek(self._slot.offset + self._written)
+            file.write(data)
+        self._digest.update(data)
+        self._written += len(data)
+
+    def finish(self) -> str:
+        if self._written != self._slot.nbytes:
+            raise RuntimeError("A tensor did not fill its slot.")
+        return self._digest.hexdigest()
+
+
+class Layout:
+    """A file's tensors, widest type first so that all are aligned. The file cannot load until `seal` adds the header."""
+
+    def __init__(self, file: Path, tensors: Mapping[str, tuple[str, Shape]], metadata: Mapping[str, str]) -> None:
+        self.file = file
+        self._entries: dict[str, Any] = {}
+        end = 0
+        for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: (-DTYPES[item[1][0]].itemsize, item[0])):
+            begin, end = end, end + stored_bytes(dtype, shape)
+            self._entries[name] = {"data_offsets": [begin, end], "dtype": dtype, "shape": list(shape)}
+        self._length = len(self.header(metadata))
+        if self._length > limits.HEADER_BYTES or len(tensors) > limits.TENSOR_COUNT:
+            raise InputError(f"{len(tensors):,} tensors are too many for one file's header.")
+        with file.open("wb") as created:
+            created.truncate(8 + self._length + end)
+
+    def slot(self, name: str) -> Slot:
+        begin, end = self._entries[name]["data_offsets"]
+        return Slot(self.file, 8 + self._length + begin, end - begin)
+
+    def header(self, metadata: Mapping[str, str]) -> bytes:
+        entries = {"__metadata__": dict(sorted(metadata.items())), **self._entries}
+        raw = json.dumps(entries, separators=(",", ":")).encode()
+        return raw + b" " * (-(8 + len(raw)) % 64)
+
+    def seal(self, header: bytes) -> None:
+        """`header` may differ from the one that was laid out, but not in length."""
+        if len(header) != self._length:
+            raise RuntimeError("A header changed its length.")
+        with self.file.open("r+b") as file:
+            file.seek(8)
+            file.write(header)
+            file.flush()
+            file.seek(0)
+            file.write(len(header).to_bytes(8, "little"))
+
+
+def write_streams(
+    file: Path,
+    tensors: Mapping[str, tuple[str, Shape]],
+    metadata: Mapping[str, str],
+    pieces: Iterable[tuple[str, np.ndarray]],
+) -> None:
+    """Write a plain safetensors file from `pieces`, which give each tensor whole or in consecutive parts."""
+    layout = Layout(file, tensors, metadata)
+    writers = {name: SlotWriter(layout.slot(name)) for name in tensors}
+    for name, piece in pieces:
+        writers[name].append(piece)
+    for writer in writers.values():
+        writer.finish()
+    layout.seal(layout.header(metadata))

@@ -1,0 +1,231 @@
+"""quantkit's file format: what its safetensors metadata records. docs/format.md is the specification."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from quantkit.base.documents import parse_json
+from quantkit.base.errors import InputError, brief, check_choice, check_count
+from quantkit.checkpoint.container import Header
+from quantkit.checkpoint.stored import FLOAT_DTYPES, Stored
+from quantkit.quant import InputPlan, QTensor, Rotate, Scheme, Smooth
+from quantkit.quant.inputs import Transform
+from quantkit.quant.packing import unpack_codes
+from quantkit.quant.scheme import Shape, grid_shape, packed_shape
+from quantkit.quant.serial import parse_layout
+
+FORMAT_VERSION = 1
+MANIFEST_KEY = "quantkit"
+SEAL_KEY = "quantkit_checksum"
+BLANK_CHECKSUM = "0" * 16
+BLANK_HASH = "0" * 32
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The float model that a quantized one came from. Paths are relative to the folder of the quantized weights."""
+
+    hash: str = BLANK_HASH
+    path: str | None = None
+    hub_id: str | None = None
+    revision: str | None = None
+    config: str | None = None  # where the config was, for weights that are saved as a lone file
+
+
+@dataclass(frozen=True)
+class Record:
+    """What every shard of a quantized model says of the whole."""
+
+    source: Origin = field(default_factory=Origin)
+    recipe: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # the checksums of config, tokenizer and preprocessor
+    tied: dict[str, str] = field(default_factory=dict)  # copies that were left out, and the tensors that they equal
+    notes: dict[str, Any] = field(default_factory=dict)  # facts that do not change how the weights are read
+    shards: int = 1
+
+
+@dataclass(frozen=True)
+class Description:
+    """A quantized tensor, apart from its numbers. `dtype` is the float type that it had."""
+
+    scheme: Scheme
+    shape: Shape
+    block_shape: Shape
+    input_axis: int
+    plan: InputPlan
+    dtype: str
+
+    def parts(self) -> dict[str, tuple[str, Shape]]:
+        """The plain tensors that hold it, by the suffix that each adds to its name."""
+        scheme, grid = self.scheme, grid_shape(self.shape, self.block_shape)
+        parts = {
+            "codes": ("I8" if scheme.bits == 8 else "U8", packed_shape(self.shape, scheme.bits)),
+            "scales": (scheme.scale_dtype.upper(), grid),
+        }
+        if scheme.affine:
+            parts["zero_points"] = ("I8", grid)
+        return parts | {suffix: ("F32", values.shape) for suffix, values in self.multipliers().items()}
+
+    def multipliers(self) -> dict[str, Any]:
+        steps = enumerate(self.plan.transforms)
+        return {f"smooth{index}": step.multipliers for index, step in steps if isinstance(step, Smooth)}
+
+    def to_dict(self) -> dict[str, Any]:
+        plan = self.plan
+        transforms = [
+            {"kind": "rotate", "size": step.size} if isinstance(step, Rotate) else {"kind": "smooth"}
+            for step in plan.transforms
+        ]
+        return {
+            "scheme": asdict(self.scheme),
+            "shape": list(self.shape),
+            "block_shape": list(self.block_shape),
+            "input_axis": self.input_axis,
+            "dtype": self.dtype,
+            "activations": {
+                "mode": plan.activations,
+                "affine": plan.affine,
+                "scale": plan.scale,
+                "zero_point": plan.zero_point,
+            },
+            "transforms": transforms,
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A `Source` of a quantized tensor in a file."""
+
+    description: Description
+    parts: dict[str, Stored]
+
+    @property
+    def shape(self) -> Shape:
+        return self.description.shape
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.description.scheme
+
+    @property
+    def plan(self) -> InputPlan:
+        return self.description.plan
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def load(self, mapped: bool = False) -> QTensor:
+        codes = unpack_codes(self.parts["codes"].load(mapped), self.shape, self.scheme.bits)
+        zero_points = self.parts["zero_points"].load() if self.scheme.affine else None
+        return QTensor(codes, self.parts["scales"].load(mapped), zero_points, self.scheme, self.description.block_shape)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One file's share of a quantized model."""
+
+    record: Record
+    quantized: dict[str, Quantized]
+    checksums: dict[str, str]  # of every plain tensor in the file
+
+
+def metadata(record: Record, described: Mapping[str, Description], checksums: Mapping[str, str]) -> dict[str, str]:
+    """A file's metadata, with its header's checksum still blank."""
+    tensors = {name: description.to_dict() for name, description in described.items()}
+    manifest = {"format_version": FORMAT_VERSION, **asdict(record), "tensors": tensors, "checksums": checksums}
+    return {MANIFEST_KEY: json.dumps(manifest, sort_keys=True, separators=(",", ":")), SEAL_KEY: BLANK_CHECKSUM}
+
+
+def _with_seal(header: bytes, old: str, new: str) -> bytes:
+    return header.replace(*(f'"{SEAL_KEY}":"{value}"'.encode(errors="replace") for value in (old, new)), 1)
+
+
+def sealed(header: bytes) -> bytes:
+    return _with_seal(header, BLANK_CHECKSUM, xxhash.xxh3_64_hexdigest(header))
+
+
+def content_hash(tensors: Mapping[str, tuple[str, Shape, str]]) -> str:
+    """Of each tensor's name, type, shape and checksum, so that sharding, order and metadata do not matter."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(sorted(tensors.items()), separators=(",", ":")).encode())
+
+
+def read_manifest(path: Path, header: Header) -> Manifest | None:
+    """None for a file that quantkit did not quantize."""
+    if MANIFEST_KEY not in header.metadata and SEAL_KEY not in header.metadata:
+        return None
+    damaged = InputError(f"{path}: damaged or edited, as its header's checksum differs. Copy or quantize it again.")
+    try:
+        manifest = parse_json(header.metadata.get(MANIFEST_KEY, ""), path)
+    except InputError:
+        raise damaged from None
+    version = manifest.pop("format_version", None) if isinstance(manifest, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise InputError(f"{path}: format version {version} needs a newer quantkit; this one reads {FORMAT_VERSION}.")
+    seal = header.metadata.get(SEAL_KEY, "")
+    if version != FORMAT_VERSION or xxhash.xxh3_64_hexdigest(_with_seal(header.raw, seal, BLANK_CHECKSUM)) != seal:
+        raise damaged
+    try:
+        return _parse(manifest, header.tensors)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _fields(value: object, what: str, **kinds: Any) -> dict[str, Any]:
+    """An object with exactly these keys, whose values are of these types."""
+    if not isinstance(value, dict):
+        raise InputError(f"{what} must be an object.")
+    if unknown := sorted(value.keys() - kinds.keys()):
+        raise InputError(f"{what} has the feature {brief(unknown[0])}, which needs a newer quantkit.")
+    for key, kind in kinds.items():
+        if key not in value or not isinstance(value[key], kind):
+            raise InputError(f"{what} lacks a valid {key!r}.")
+    return value
+
+
+def _parse(manifest: dict[str, Any], stored: dict[str, Stored]) -> Manifest:
+    objects = dict.fromkeys(("source", "recipe", "files", "tied", "notes", "tensors", "checksums"), dict)
+    _fields(manifest, "The manifest", shards=int, **objects)
+    tensors, checksums = manifest.pop("tensors"), manifest.pop("checksums")
+    origin = _fields(manifest.pop("source"), "The source", **{item.name: str | None for item in fields(Origin)})
+    texts = (*manifest["files"].values(), *manifest["tied"].values(), *checksums.values())
+    if checksums.keys() != stored.keys() or not all(isinstance(text, str) for text in texts):
+        raise InputError("The manifest's checksums do not cover the file.")
+    quantized = {name: _quantized(name, entry, stored) for name, entry in tensors.items()}
+    return Manifest(Record(Origin(**origin), **manifest), quantized, checksums)
+
+
+def _quantized(name: str, entry: object, stored: dict[str, Stored]) -> Quantized:
+    what = f"Tensor {brief(name)}"
+    layout = {"scheme": dict, "shape": list, "block_shape": list}
+    entry = _fields(entry, what, **layout, input_axis=int, dtype=str, activations=dict, transforms=list)
+    scheme, shape, block_shape = parse_layout({key: entry[key] for key in layout})
+    axis = check_count(f"{what}: the input axis", entry["input_axis"], low=0, high=len(shape) - 1)
+    check_choice(f"{what}: the dtype", entry["dtype"], FLOAT_DTYPES)
+
+    def part(suffix: str, dtype: str, part_shape: Shape) -> Stored:
+        found = stored.get(f"{name}.{suffix}")
+        if found is None or (found.dtype, found.shape) != (dtype, part_shape):
+            raise InputError(f"{what} lacks its {suffix}, {dtype} of shape {list(part_shape)}.")
+        return found
+
+    def transform(index: int, step: object) -> Transform:
+        kind = step.get("kind") if isinstance(step, dict) else None
+        if kind == "rotate":
+            return Rotate(_fields(step, what, kind=str, size=int)["size"])
+        if kind == "smooth" and _fields(step, what, kind=str):
+            return Smooth(part(f"smooth{index}", "F32", (shape[axis],)).load())
+        raise InputError(f"{what} has the input transform {brief(kind)}, which needs a newer quantkit.")
+
+    given = _fields(entry["activations"], what, mode=str, affine=bool, scale=float | None, zero_point=int)
+    transforms = tuple(transform(index, step) for index, step in enumerate(entry["transforms"]))
+    plan = InputPlan(given["mode"], transforms, given["affine"], given["scale"], given["zero_point"])
+    plan.check_width(shape[axis])
+    description = Description(scheme, shape, block_shape, axis, plan, entry["dtype"])
+    return Quantized(description, {suffix: part(suffix, *kind) for suffix, kind in description.parts().items()})

@@ -1,0 +1,122 @@
+"""From what a user typed to the files that it means."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from quantkit.base.errors import InputError, suggestion
+from quantkit.checkpoint import hub
+
+INDEX_SUFFIX = ".safetensors.index.json"
+QUANTIZED_STEM = "quantized"
+_GENERIC_STEMS = (QUANTIZED_STEM, "model")
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+_FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx")
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
+
+
+@dataclass(frozen=True)
+class Location:
+    weights: Path  # a safetensors file or a shard index
+    folder: Path | None  # where the config and the tokenizer are
+    name: str
+    hub_id: str | None = None
+    revision: str | None = None  # the commit that the hub gave
+
+
+def locate(model: str | Path, revision: str | None = None, config: str | Path | None = None) -> Location:
+    """`model` is a file, a shard index, a folder or a hub id. `config` is a folder or hub id to borrow files from."""
+    path = Path(model).expanduser()
+    if os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it takes any string
+        if revision is not None:
+            raise InputError(f"{model}: --revision is for hub ids, and this is a local path.")
+        location = _local(path)
+    else:
+        folder = hub.download(_as_hub_id(model), revision, weights=True)
+        name = str(model).rpartition("/")[2]
+        location = replace(_local(folder), name=name, hub_id=str(model), revision=folder.name)
+    return location if config is None else replace(location, folder=_config_folder(config))
+
+
+def physical(path: Path) -> Path:
+    """With the links among its folders resolved, but not its own name, beside which its config lies."""
+    return path.parent.resolve() / path.name
+
+
+def _as_hub_id(model: str | Path) -> str:
+    text, path = str(model), Path(model)
+    if isinstance(model, Path) or not _HUB_ID.fullmatch(text) or text.lower().endswith(_FILE_SUFFIXES):
+        neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []  # noqa: PTH112, PTH208
+        raise InputError(f"{model}: no such file or folder.{suggestion(path.name, neighbours)}")
+    return text
+
+
+def _config_folder(config: str | Path) -> Path:
+    path = Path(config).expanduser()
+    if not os.path.exists(path):  # noqa: PTH110
+        path = hub.download(_as_hub_id(config), None, weights=False)
+    folder = path.parent if path.name == "config.json" else path
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{config}: --config needs a folder or hub id that has a config.json.")
+    return folder.resolve()
+
+
+def _local(path: Path) -> Location:
+    weights = physical(_weights_in(path) if path.is_dir() else path)
+    if not weights.is_file():
+        raise InputError(f"{path}: not a regular file.")
+    stem = weights.name.removesuffix(INDEX_SUFFIX) if weights.name.endswith(INDEX_SUFFIX) else weights.stem
+    if _SHARD_NUMBER.search(stem):
+        stem = _SHARD_NUMBER.sub("", stem)
+        if (index := weights.with_name(stem + INDEX_SUFFIX)).is_file():
+            raise InputError(f"{path}: this is one shard of a model. Give its folder, or {index.name}.")
+    _refuse_adapter(weights)
+    folder = next((place for place in _places(weights) if (place / "config.json").is_file()), None)
+    return Location(weights, folder, _folder_name(folder or weights.parent) if stem in _GENERIC_STEMS else stem)
+
+
+def _places(file: Path) -> list[Path]:
+    """A file's folder, and then those of the links that lead from it."""
+    places = [file.parent]
+    while file.is_symlink():
+        file = physical(file.parent / file.readlink())
+        places.append(file.parent)
+    return places
+
+
+def _folder_name(folder: Path) -> str:
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        return folder.parent.parent.name.rpartition("--")[2]
+    return folder.name or "model"
+
+
+def _weights_in(folder: Path) -> Path:
+    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    for stem in _GENERIC_STEMS:
+        for name in (stem + INDEX_SUFFIX, stem + ".safetensors"):
+            if name in names:
+                return folder / name
+    found = [name for name in names if name.endswith(INDEX_SUFFIX)]
+    found = found or [name for name in names if name.lower().endswith(".safetensors")]
+    if any(_SHARD_NUMBER.search(Path(name).stem) for name in found):
+        raise InputError(f"{folder}: holds shards, but not their index (model{INDEX_SUFFIX}).")
+    if len(found) > 1:
+        raise InputError(f"{folder}: holds several models ({', '.join(found[:4])}). Name the file that you mean.")
+    if found:
+        return folder / found[0]
+    if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
+        raise InputError(f"{folder}: {pickles[0]} is a pickle, which quantkit never loads. Convert it to safetensors.")
+    raise InputError(f"{folder}: holds no safetensors file.")
+
+
+def _refuse_adapter(weights: Path) -> None:
+    adapter, base = (weights.with_name(name).is_file() for name in ("adapter_config.json", "config.json"))
+    if adapter and (weights.name.startswith("adapter") or not base):
+        raise adapter_error(weights)
+
+
+def adapter_error(weights: Path) -> InputError:
+    return InputError(f"{weights}: a LoRA adapter, not a whole model. It must be merged into its base model first.")

@@ -1,0 +1,68 @@
+"""The link from a quantized model back to its float model, which survives moving the two together."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from quantkit.base.errors import InputError
+from quantkit.checkpoint.format import Origin
+from quantkit.checkpoint.locate import Location, locate
+from quantkit.checkpoint.reader import Checkpoint, open_checkpoint
+
+# Keys that saving a model again rewrites, and that do not change its outputs.
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache")
+
+
+def _relative(path: Path, start: Path) -> str:
+    try:
+        return Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:  # on another Windows drive
+        return path.as_posix()
+
+
+def origin_of(location: Location, output_folder: Path, lone: bool) -> Origin:
+    """For quantized weights that will lie in `output_folder`, alone or with a config of their own."""
+    start = output_folder.resolve()
+    config = _relative(location.folder, start) if lone and location.folder else None
+    if location.hub_id:
+        return Origin(hub_id=location.hub_id, revision=location.revision, config=config)
+    return Origin(path=_relative(location.weights, start), config=config)
+
+
+def find_float(quantized: Checkpoint) -> Checkpoint:
+    """The model that `quantized` records as its source. Its content is not checked here."""
+    weights, source = quantized.location.weights, quantized.record.source if quantized.record else Origin()
+    try:
+        if source.hub_id:
+            return open_checkpoint(locate(source.hub_id, source.revision))
+        for folder in (weights.parent, weights.resolve().parent) if source.path else ():
+            if os.path.isfile(path := folder / str(source.path)):  # noqa: PTH113 - it takes any string
+                return open_checkpoint(path)
+    except InputError as error:
+        raise InputError(f"{error} Name the float model with --against.") from error
+    where = f"is no longer at {os.path.normpath(weights.parent / source.path)}" if source.path else "is not recorded"
+    raise InputError(f"{weights}: its float model {where}. Name it with --against.")
+
+
+def check_origin(quantized: Checkpoint, original: Checkpoint, content_hash: str) -> None:
+    """Refuse a float model other than the one that was quantized."""
+    fault = None
+    if quantized.record and quantized.record.source.hash != content_hash:
+        fault = "its content differs"
+    elif quantized.record and quantized.config is not None and original.config is not None:
+        ours, theirs = quantized.config, original.config
+        keys = sorted((ours.keys() | theirs.keys()).difference(_INCIDENTAL_KEYS))
+        fault = next(
+            (
+                f"its config differs in {key!r}"
+                for key in keys
+                if repr(ours.get(key)) != repr(theirs.get(key)) and ours.get(key) != theirs.get(key)
+            ),
+            None,
+        )
+    if fault:
+        raise InputError(
+            f"{original.location.weights}: not the float model that was quantized, as {fault}. "
+            "Name the right one with --against, or quantize again."
+        )

@@ -1,0 +1,161 @@
+"""A model's tensors by name, over one file or several. Opening reads headers alone."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from quantkit.base import limits, progress
+from quantkit.base.documents import read_json_object
+from quantkit.base.errors import InputError, brief
+from quantkit.checkpoint import sidecars
+from quantkit.checkpoint.container import Header, read_header
+from quantkit.checkpoint.format import Quantized, Record, content_hash, read_manifest
+from quantkit.checkpoint.locate import Location, adapter_error, locate
+from quantkit.checkpoint.stored import FLOAT_DTYPES, NARROW_FLOAT_BITS, Stored
+from quantkit.execution import Threads
+
+_FOREIGN_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".SCB", ".absmax")
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    location: Location
+    files: tuple[Path, ...]
+    tensors: dict[str, Stored | Quantized]
+    stored: dict[str, Stored]  # as the files name them, a quantized tensor being several
+    record: Record | None  # None unless quantkit quantized it
+    checksums: dict[str, str]
+
+    @cached_property
+    def config(self) -> dict[str, Any] | None:
+        folder = self.location.folder
+        return None if folder is None else read_json_object(folder / "config.json")
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weight files."""
+        return sum({tensor.file: tensor.stamp[0] for tensor in self.stored.values()}.values())
+
+    @property
+    def weight_count(self) -> int:
+        """How many numbers the model has, integer buffers aside."""
+        real = (t for t in self.tensors.values() if isinstance(t, Quantized) or t.dtype in FLOAT_DTYPES)
+        return sum(math.prod(tensor.shape) for tensor in real)
+
+    def with_folder(self, folder: Path | None) -> Checkpoint:
+        return replace(self, location=replace(self.location, folder=folder))
+
+    def foreign_quantization(self) -> str | None:
+        """The sign that another tool quantized this model, if there is one."""
+        if settings := (self.config or {}).get("quantization_config"):
+            method = settings.get("quant_method") if isinstance(settings, dict) else None
+            return f"its config.json has a quantization_config, {brief(method)}"
+        for name, tensor in self.tensors.items():
+            if isinstance(tensor, Stored):
+                codes = tensor.dtype in ("I8", "U8") and name.endswith("weight") and len(tensor.shape) > 1
+                if codes or tensor.dtype in NARROW_FLOAT_BITS or name.endswith(_FOREIGN_ENDINGS):
+                    return f"it holds {brief(name)} as {tensor.dtype}"
+        return None
+
+    def require_float(self) -> None:
+        if sign := "by quantkit" if self.record else self.foreign_quantization():
+            raise InputError(f"{self.location.weights}: already quantized ({sign}). Give the float model.")
+
+    def content_hash(self, threads: int = 1) -> str:
+        """It reads every tensor. Names, types, shapes and values count; sharding and metadata do not."""
+        found = self._read_checksums(threads)
+        return content_hash({name: (tensor.dtype, tensor.shape, found[name]) for name, tensor in self.stored.items()})
+
+    def verify(self, threads: int = 1) -> None:
+        """Check a quantized model's every tensor against its checksum."""
+        for name, found in self._read_checksums(threads).items() if self.record else ():
+            if found != self.checksums[name]:
+                raise InputError(
+                    f"{self.stored[name].file}: damaged, as the checksum of {brief(name)} differs. "
+                    "Copy or quantize it again."
+                )
+
+    def changed_sidecar(self) -> str | None:
+        """A config or tokenizer file that is not the one that this model was quantized with."""
+        folder = self.location.folder
+        if not (self.record and folder):
+            return None
+        present = sidecars.sidecars(folder)
+        recorded = self.record.files.items()
+        return next((n for n, known in recorded if n not in present or sidecars.checksum(folder / n) != known), None)
+
+    def _read_checksums(self, threads: int) -> dict[str, str]:
+        found = {}
+        with progress.track(f"Checking {self.location.name}", self.nbytes) as advance:
+            checksums = Threads(min(threads, 8)).map(Stored.checksum, self.stored.values())
+            for (name, tensor), checksum in zip(self.stored.items(), checksums, strict=True):
+                found[name] = checksum
+                advance(tensor.nbytes)
+        return found
+
+
+def open_checkpoint(
+    model: str | Path | Location, revision: str | None = None, config: str | Path | None = None
+) -> Checkpoint:
+    location = model if isinstance(model, Location) else locate(model, revision, config)
+    path = location.weights
+    headers = _shard_headers(path) if path.suffix.lower() == ".json" else {path: read_header(path)}
+    stored = {name: tensor for header in headers.values() for name, tensor in header.tensors.items()}
+    if any(part in name for name in stored for part in ("lora_A", "lora_B", "lora_down", "lora_up")):
+        raise adapter_error(path)
+    manifests = [read_manifest(file, header) for file, header in headers.items()]
+    record = manifests[0].record if manifests[0] else None
+    if any((manifest and manifest.record) != record for manifest in manifests) or (
+        record and record.shards != len(headers)
+    ):
+        raise InputError(f"{path}: the shards are not those of one whole model. Copy or quantize it again.")
+    tensors: dict[str, Stored | Quantized] = dict(stored)
+    checksums: dict[str, str] = {}
+    for manifest in filter(None, manifests):
+        checksums |= manifest.checksums
+        for name, tensor in manifest.quantized.items():
+            for suffix in tensor.parts:
+                tensors.pop(f"{name}.{suffix}")
+        tensors |= manifest.quantized
+    checkpoint = Checkpoint(location, tuple(dict.fromkeys([path, *headers])), tensors, stored, record, checksums)
+    return _with_recorded_config(checkpoint) if config is None else checkpoint
+
+
+def _with_recorded_config(checkpoint: Checkpoint) -> Checkpoint:
+    """A lone quantized file goes with the config that it was made with, not with one that happens to lie beside it."""
+    record = checkpoint.record
+    if record and not record.files:
+        return checkpoint.with_folder(None)
+    if not record or record.source.config is None:
+        return checkpoint
+    for folder in (checkpoint.location.folder, checkpoint.location.weights.parent / record.source.config):
+        if folder and (folder / "config.json").is_file() and not checkpoint.with_folder(folder).changed_sidecar():
+            return checkpoint.with_folder(folder.resolve())
+    return checkpoint.with_folder(None)
+
+
+def _shard_headers(index: Path) -> dict[Path, Header]:
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise InputError(f"{index}: not a shard index, as it has no weight_map. Give the model's folder.")
+    if len(weight_map) > limits.TENSOR_COUNT:
+        raise InputError(f"{index}: {len(weight_map):,} tensors are more than the limit of {limits.TENSOR_COUNT:,}.")
+    listed = {name: sidecars.inside(index.parent, shard, index) for name, shard in weight_map.items()}
+    headers, holder = {}, {}
+    for shard in sorted(set(listed.values())):
+        if not shard.is_file():
+            raise InputError(f"{index}: the shard {shard.name} is missing. Download or copy it again.")
+        headers[shard] = read_header(shard)
+        for name in headers[shard].tensors:
+            if holder.setdefault(name, shard) != shard:
+                raise InputError(f"{index}: {brief(name)} is in both {holder[name].name} and {shard.name}.")
+            if name not in listed:
+                raise InputError(f"{index}: does not list {brief(name)}, which is in {shard.name}.")
+    for name, shard in listed.items():
+        if holder.get(name) != shard:
+            raise InputError(f"{index}: lists {brief(name)} in {shard.name}, which does not hold it.")
+    return headers

@@ -1,0 +1,90 @@
+"""Matrix products and table look-ups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends import Backend, Packed, Tensor
+from quantkit.backends.specs import LinearSpec, TableSpec
+from quantkit.base.errors import InputError
+from quantkit.nn.module import Module
+from quantkit.nn.weighted import Weighted, announce
+from quantkit.quant.matrices import Weight, stack_outputs
+
+
+class Linear(Weighted):
+    """x @ weight.T + bias, over the last axis. `weight` is [out, in], or [in, out] with `input_axis=0`."""
+
+    def __init__(self, weight: Any, bias: Any = None, *, input_axis: int = 1, path: str = "") -> None:
+        super().__init__(weight, bias, 2, path, input_axis)
+
+    def matrix(self) -> Weight:
+        weight = self.load_weight()
+        return weight.transpose() if self.input_axis == 0 else weight
+
+    def pack(self, ops: Backend) -> Packed:
+        return ops.pack_linear(LinearSpec(self.matrix(), self.bias, self.plan, paths=(self.path,)))
+
+    def forward(self, ops: Backend, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+        announce((self,), x)
+        if len(x.shape) == 2:
+            return ops.linear(x, self.packed(ops), activation, residual)
+        inputs = self.source.shape[self.input_axis]
+        if x.shape[-1:] != (inputs,):
+            raise InputError(f"This layer takes rows of {inputs} values, not shape {list(x.shape)}.")
+        rest = None if residual is None else ops.reshape(residual, (-1, self.outputs))
+        y = ops.linear(ops.reshape(x, (-1, inputs)), self.packed(ops), activation, rest)
+        return ops.reshape(y, (*x.shape[:-1], self.outputs))
+
+
+class Fused(Module):
+    """Linear layers on one [rows, in] input: side by side, or if `gated`, activation(first) * second.
+
+    They run as one product where their schemes and input plans match.
+    """
+
+    def __init__(self, layers: Sequence[Linear], gated: bool = False) -> None:
+        if gated and len(layers) != 2:
+            raise InputError("A gated product takes two layers.")
+        self.layers = tuple(layers)
+        self.gated = gated
+
+    def pack(self, ops: Backend) -> Packed | None:
+        layers = self.layers
+        weight = stack_outputs([layer.matrix() for layer in layers]) if len({x.plan for x in layers}) == 1 else None
+        if weight is None:
+            return None
+        biases = [np.zeros(layer.outputs, np.float32) if layer.bias is None else layer.bias for layer in layers]
+        bias = np.concatenate(biases) if any(layer.bias is not None for layer in layers) else None
+        paths = tuple(layer.path for layer in layers)
+        return ops.pack_linear(LinearSpec(weight, bias, layers[0].plan, self.gated, paths))
+
+    def forward(self, ops: Backend, x: Tensor, activation: str | None = None) -> Tensor:
+        announce(self.layers, x)
+        if (whole := self.packed(ops)) is not None:
+            return ops.linear(x, whole, activation)
+        parts = [layer.packed(ops) for layer in self.layers]
+        if self.gated:
+            return ops.multiply(ops.linear(x, parts[0], activation), ops.linear(x, parts[1]))
+        return ops.concat([ops.linear(x, part, activation) for part in parts])
+
+
+class Embedding(Weighted):
+    """The rows of a [count, width] table, by index."""
+
+    def __init__(self, weight: Any, *, path: str = "") -> None:
+        super().__init__(weight, None, 2, path)
+
+    def pack(self, ops: Backend) -> Packed:
+        return ops.pack_table(TableSpec(self.load_weight(mapped=True), self.plan, self.path))
+
+    def forward(self, ops: Backend, ids: Tensor) -> Tensor:
+        return ops.embed(ids, self.packed(ops))
+
+    def apply(self, ops: Backend, x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind not in "iu":
+            raise InputError(f"An embedding takes integer ids, not {x.dtype}.")
+        return ops.download(self.forward(ops, ops.upload(x.ravel()))).reshape(*x.shape, self.source.shape[1])

@@ -1,0 +1,82 @@
+"""A tree of layers. A module never changes once it is built, so trees can share their parts."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from quantkit.backends import Backend, Packed, get_backend
+
+
+class Module:
+    """Its children are the modules among its attributes, alone or in lists and tuples.
+
+    A subclass defines `forward(ops, x, ...)` on a backend's tensors, and passes `ops` on to its children's `forward`.
+    """
+
+    forward: Callable[..., Any]
+
+    def __call__(self, x: Any, *, backend: str | Backend = "auto", threads: int | None = None) -> np.ndarray:
+        return self.apply(get_backend(backend, threads), np.asarray(x))
+
+    def apply(self, ops: Backend, x: np.ndarray) -> np.ndarray:
+        """`forward` from host array to host array, in the layout that callers use."""
+        return ops.download(self.forward(ops, ops.upload(x.astype(np.float32, copy=False))))
+
+    def children(self) -> Iterator[tuple[str, Module]]:
+        for name, value in vars(self).items():
+            if isinstance(value, Module):
+                yield name, value
+            elif isinstance(value, list | tuple):
+                yield from ((f"{name}.{index}", item) for index, item in enumerate(value) if isinstance(item, Module))
+
+    def modules(self) -> Iterator[Module]:
+        """This module and all below it."""
+        yield self
+        for _, child in self.children():
+            yield from child.modules()
+
+    def replace(self, change: Callable[[Module], Module]) -> Self:
+        """A tree with `change` applied to each module, leaves first. What is unchanged is shared, and stays packed."""
+
+        def mapped(value: Any) -> Any:
+            if isinstance(value, Module):
+                return value.replace(change)
+            if type(value) in (list, tuple):
+                items = [mapped(item) for item in value]
+                return value if all(new is old for new, old in zip(items, value, strict=True)) else type(value)(items)
+            return value
+
+        changed = {name: new for name, old in vars(self).items() if (new := mapped(old)) is not old}
+        result: Any = change(self.copy_with(**changed) if changed else self)
+        return result
+
+    def copy_with(self, **attributes: Any) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update(attributes)
+        return twin
+
+    def pack(self, ops: Backend) -> Packed:
+        """This module's own weights in the backend's layout."""
+        raise NotImplementedError
+
+    def packed(self, ops: Backend) -> Packed:
+        held = vars(self).setdefault("_packed", {})
+        if ops not in held:
+            held[ops] = self.pack(ops)
+        return held[ops]
+
+    def release(self) -> None:
+        """Free the packed weights of this tree. They are read and packed again when next needed."""
+        for module in self.modules():
+            vars(module).pop("_packed", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_packed"}
+
+
+def float_vector(values: Any) -> np.ndarray | None:
+    return None if values is None else np.array(values, np.float32)

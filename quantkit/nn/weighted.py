@@ -1,0 +1,113 @@
+"""What the layers with a quantizable weight share: a source for it, an input plan, and being observed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from quantkit.backends import Tensor
+from quantkit.base.errors import InputError, check_choice
+from quantkit.nn.module import Module, float_vector
+from quantkit.quant import InputPlan, QTensor, Scheme
+from quantkit.quant.arrays import WEIGHT_DTYPES
+from quantkit.quant.matrices import Weight
+from quantkit.quant.sources import Held, Source
+
+Observer = Callable[[tuple["Weighted", ...], Tensor], None]
+Tree = TypeVar("Tree", bound=Module)
+
+_observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
+
+
+@contextmanager
+def observe(observer: Observer) -> Iterator[None]:
+    """Call `observer(layers, x)` with each input of a linear or convolution layer, before any transform or rounding.
+
+    Layers that share an input come together. `x` is the backend's tensor, with the inputs on its last axis.
+    """
+    token = _observers.set((*_observers.get(), observer))
+    try:
+        yield
+    finally:
+        _observers.reset(token)
+
+
+def announce(layers: tuple[Weighted, ...], x: Tensor) -> None:
+    for observer in _observers.get():
+        observer(layers, x)
+
+
+def _as_source(weight: Any) -> Source:
+    if isinstance(weight, QTensor):
+        return Held(weight)
+    if hasattr(weight, "load") and isinstance(weight, Source):
+        return weight
+    array = np.asarray(weight)
+    return Held(array if array.dtype in WEIGHT_DTYPES else array.astype(np.float32))
+
+
+class Weighted(Module):
+    """`weight` is an array, a QTensor, or a source that is read when the layer is packed.
+
+    `path` is its tensor's name in a checkpoint. A bare QTensor runs with float activations; see `nn.quantize`.
+    """
+
+    def __init__(self, weight: Any, bias: Any, rank: int, path: str, input_axis: int = 1) -> None:
+        self.source = _as_source(weight)
+        self.bias = float_vector(bias)
+        self.path = path
+        self.input_axis = input_axis
+        shape = self.source.shape
+        if len(shape) != rank or 0 in shape:
+            raise InputError(f"{type(self).__name__} needs a weight with {rank} axes, none empty, not {list(shape)}.")
+        if self.bias is not None and self.bias.shape != (self.outputs,):
+            raise InputError(f"A layer of {self.outputs} outputs cannot take a bias of shape {list(self.bias.shape)}.")
+
+    @property
+    def weight(self) -> Any:
+        """An array or a QTensor, as it is stored: after `plan`'s transforms."""
+        return self.source.load()
+
+    @property
+    def plan(self) -> InputPlan:
+        return self.source.plan
+
+    @property
+    def outputs(self) -> int:
+        return self.source.shape[1 - self.input_axis]
+
+    def with_source(self, source: Source) -> Self:
+        if source.shape != self.source.shape:
+            raise InputError(f"{self.path}: a weight of shape {list(source.shape)} does not fit this layer.")
+        return self.copy_with(source=source)
+
+    def scheme_for(self, scheme: Scheme) -> Scheme:
+        """What `scheme` comes to for this kind of layer."""
+        return scheme
+
+    def load_weight(self, mapped: bool = False) -> Weight:
+        """The weight in a type that backends take."""
+        weight = self.source.load(mapped)
+        return weight if isinstance(weight, QTensor) or weight.dtype in WEIGHT_DTYPES else weight.astype(np.float32)
+
+
+def quantize(module: Tree, scheme: Scheme | None = None, activations: str = "dynamic") -> Tree:
+    """A new module whose matrices, kernels and tables are rounded by MinMax. The float one stays as it is."""
+    check_choice("activations", activations, ("dynamic", "float"))
+    rounded: dict[tuple[int, int, Scheme], Held] = {}  # so that tied layers still share one weight
+
+    def change(layer: Module) -> Module:
+        if not isinstance(layer, Weighted):
+            return layer
+        weight, fitted = layer.weight, layer.scheme_for(scheme or Scheme())
+        key = (id(weight if isinstance(layer.source, Held) else layer.source), layer.input_axis, fitted)
+        if key not in rounded:
+            codes = QTensor.quantize(weight, fitted, input_axis=layer.input_axis)
+            rounded[key] = Held(codes, InputPlan(activations))
+        return layer.with_source(rounded[key])
+
+    return module.replace(change)
