@@ -1,0 +1,66 @@
+// Weights packed into panels, and their product with groups of input rows. isa/table.h gives both layouts.
+#pragma once
+
+#include <vector>
+
+#include "drivers/weights.h"
+#include "runtime/engine.h"
+
+namespace qk {
+
+// Where a product's rows go: both pointers are at the first row and at output 0.
+struct Destination {
+  float* out;
+  const float* residual;  // may be null
+  int64_t stride;
+  Activation activation;
+};
+
+class Matrix {
+ public:
+  // A gated matrix holds the gate's rows and then as many more.
+  Matrix(const Engine& engine, const Weights& weights, const OptionalTensor& bias, InputPlan plan, bool gated);
+
+  int64_t inputs() const { return inputs_; }
+  int64_t outputs() const { return outputs_; }  // after gating
+  bool gated() const { return gated_; }
+  int64_t panels() const { return ceil_div(outputs_, panel_outputs()); }
+  int64_t panel_bytes() const { return rounding_.blocks * panel_block_bytes_; }
+  int64_t group_bytes() const { return rounding_.blocks * group_block_bytes_; }
+  // How many groups `multiply` should get at a time, so that they stay in the cache while the panels pass.
+  int64_t cached_groups() const;
+
+  const FloatKernels& floats() const { return floats_; }
+  const IntegerKernels* integers() const { return integers_; }  // null where inputs stay float
+  const Rounding& rounding() const { return rounding_; }        // its blocks and span hold for float inputs too
+
+  // Transforms and rounds `inputs()` floats into a row of a group.
+  void fill_row(const float* x, uint8_t* group, int row) const;
+
+  // The outputs of some panels, for `rows` rows in consecutive groups. It runs on the calling thread.
+  void multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, int64_t end_panel,
+                const Destination& destination) const;
+
+ private:
+  int panel_width() const { return 2 * floats_.lanes; }
+  int panel_outputs() const { return gated_ ? floats_.lanes : panel_width(); }
+  // The row of the weights in a panel's column, or -1 past the last.
+  int64_t source_row(int64_t panel, int column) const;
+  int64_t slab_blocks() const;
+  void pack_panel(const Weights& weights, const float* bias, int64_t panel);
+  void multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destination* destination) const;
+
+  const FloatKernels& floats_;
+  const IntegerKernels* integers_;
+  std::vector<Transform> transforms_;
+  Storage storage_;
+  bool gated_, half_scales_, zero_points_;
+  int64_t inputs_, outputs_, block_;
+  Rounding rounding_;
+  int64_t panel_block_bytes_, group_block_bytes_;
+  Buffer panels_;
+  std::vector<float> bias_;           // [panel][column]
+  std::vector<int32_t> column_sums_;  // likewise, for affine inputs
+};
+
+}  // namespace qk

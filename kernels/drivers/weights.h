@@ -1,0 +1,45 @@
+// A layer's weights and input plan as they arrive, before any packing.
+#pragma once
+
+#include <vector>
+
+#include "runtime/tensor.h"
+
+namespace qk {
+
+// A row-major matrix: floats, or int8 codes with a scale, and perhaps a zero point, for each block of a row.
+struct Weights {
+  explicit Weights(Tensor floats);
+  Weights(Tensor codes, Tensor scales, OptionalTensor zero_points, int64_t block, int bits);
+
+  bool quantized() const { return storage == Storage::int8 || storage == Storage::int4; }
+  int64_t rows() const { return values.shape[0]; }
+  int64_t width() const { return values.shape[1]; }
+  int64_t blocks() const { return ceil_div(width(), block); }
+
+  Tensor values;
+  Tensor scales;
+  OptionalTensor zero_points;
+  Storage storage;
+  int64_t block;  // at most the width
+};
+
+// A smoothing where it has multipliers, and otherwise a rotation.
+struct Transform {
+  OptionalTensor multipliers;
+  int rotation = 0;
+
+  void check_width(int64_t width) const;
+  // `y` may be `x`.
+  void apply(const FloatKernels& kernels, const float* x, float* y, int64_t width) const;
+};
+
+struct InputPlan {
+  std::vector<Transform> transforms;
+  bool rounded = false;
+  bool affine = false;
+  std::optional<float> scale;  // given where it is static
+  int32_t zero_point = 0;
+};
+
+}  // namespace qk

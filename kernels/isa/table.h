@@ -1,0 +1,150 @@
+// What an instruction set provides, and the layouts that its kernels share with the drivers.
+//
+// Kernels hold no state, allocate nothing and start no threads. Files compiled for an instruction set include this
+// header, so it defines no function: the linker could pick such a copy for code that runs on any CPU.
+//
+// A product multiplies a GROUP of up to 12 input rows by a PANEL of outputs, two vectors wide, into
+// float sums[12][2 * lanes]. Both operands are a run of blocks, each padded with zeros to `span` inputs.
+//
+//   block of a group   BlockHeader (integer codes only), then [span / 16][12 rows][16 codes or floats]
+//   block of a panel   scales[2 * lanes] and f16 zero points[2 * lanes] where it has them, then 32-bit words
+//                      [step][2 * lanes], each with an output's next 1 (f32), 2 (16-bit) or 4 (int8) weights.
+//                      Int4 has [step][lanes]: low halves of bytes are the first vector's, high ones the second's.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace qk {
+
+using std::int16_t, std::int32_t, std::int64_t, std::int8_t, std::uint16_t, std::uint32_t, std::uint8_t;
+
+// 12 rows by 2 vectors fill 24 of 32 registers. Sets with 16 registers take a group in halves.
+constexpr int kGroupRows = 12;
+constexpr int kChunk = 16;
+constexpr int kMostLanes = 16;
+constexpr int kCacheLine = 64;
+
+// The bits of the float 1.5 * 2^23. Added to an integer under 2^22 in size, they give the bits of that float plus it.
+constexpr int32_t kFloatBias = 0x4B400000;
+
+enum class Activation { none, relu, gelu, gelu_tanh, silu, tanh, sigmoid };
+enum class Storage { f32, f16, bf16, int8, int4 };
+constexpr int kStorages = 5;
+
+// `sum` and `zero_point` are present only where the weights or the inputs are affine.
+struct BlockHeader {
+  int32_t start[kGroupRows];  // Rounding::start_bias - Rounding::offset * sum: what the integer sums start from
+  float scale[kGroupRows];
+  int32_t sum[kGroupRows];  // of the block's codes
+  int32_t zero_point[kGroupRows];
+};
+
+// How float inputs become the codes of a group.
+struct Rounding {
+  int64_t blocks;
+  int64_t span;
+  int header_bytes;
+  int32_t offset;      // what was added to each weight code
+  int32_t start_bias;  // kFloatBias or 0
+  bool affine;
+  bool fixed;  // static: `scale` and `zero_point` are given
+  float scale;
+  int32_t zero_point;
+};
+
+struct Tile {
+  const uint8_t* inputs;
+  const uint8_t* weights;
+  float* sums;
+  int64_t blocks;
+  int64_t span;  // a multiple of kChunk, save with f32 weights
+  bool accumulate;
+  bool half_scales;
+  bool zero_points;
+  bool biased;  // starts hold kFloatBias, which spares a conversion a block; needs half_scales and nothing affine
+  int header_bytes;
+  const int32_t* column_sums;  // of codes less their zero points; given for affine inputs, which have one block
+  const uint8_t* ahead;        // fetched into the cache meanwhile, `ahead_lines` cache lines for each chunk
+  int ahead_lines;
+};
+
+// out = activation(sums + bias + residual), or where gated, activation(first vector) * second vector.
+struct Epilogue {
+  const float* sums;
+  const float* bias;      // [2 * lanes]
+  const float* residual;  // may be null
+  float* out;
+  int64_t stride;  // floats between rows of `out`, and of `residual`
+  int rows;
+  int columns;
+  Activation activation;
+  bool gated;
+};
+
+enum class NormKind { layer, rms, l2 };
+
+struct RowNorm {
+  NormKind kind;
+  const float* weight;  // may be null
+  const float* bias;    // may be null
+  double eps;
+};
+
+// One step of a running softmax over a group's scores, which lie as [key panel][12][2 * lanes].
+struct SoftmaxStep {
+  const float* scores;
+  int64_t key_panels;
+  int rows;
+  float* weights;  // written as a group of float inputs
+  float* peaks;    // [12]: the largest score so far
+  float* totals;   // [12][lanes]: the sum of the weights so far
+  float* outputs;  // [output panel][12][2 * lanes], rescaled to the new peaks
+  int64_t output_panels;
+};
+
+struct Divergence {
+  double kl;
+  double expected_log_total;  // log of the sum of exp(logit)
+  double actual_log_total;
+};
+
+using TileKernel = void (*)(const Tile&, int rows);
+
+struct FloatKernels {
+  int lanes;
+  TileKernel tile[kStorages];  // float inputs; for all but f32, at most kDirectRows rows
+  // A tile's weights as an f32 panel, for more rows than that.
+  void (*widen[kStorages])(const Tile&, float* panel);
+  void (*finish)(const Epilogue&);
+  void (*activate)(const float* x, float* y, int64_t count, Activation);
+  void (*add)(const float* a, const float* b, float* y, int64_t count);
+  void (*multiply)(const float* a, const float* b, float* y, int64_t count);
+  void (*hadamard)(const float* x, float* y, int64_t count, int size, float gain);
+  void (*norm)(const RowNorm&, const float* x, float* y, int64_t count);
+  void (*softmax_step)(const SoftmaxStep&);
+  // The first index of the largest value, or of a NaN.
+  int64_t (*argmax)(const float* x, int64_t count);
+  // All NaN but for finite rows. The peaks are the rows' largest values; `scratch` holds 2 * (count + lanes) floats.
+  Divergence (*divergence)(const float* expected, const float* actual, int64_t count, float expected_peak,
+                           float actual_peak, float* scratch);
+};
+constexpr int kDirectRows = 4;
+
+struct IntegerKernels {
+  int code_bytes;    // of an input's code in a group: 1 or 2
+  int32_t offset;    // added to weight codes when they are packed, since most products take one unsigned operand
+  bool split_pairs;  // a word holds its weights in the order 0, 2, 1, 3
+  // `x` holds blocks * span floats.
+  void (*round_row)(const Rounding&, const float* x, uint8_t* group, int row);
+  TileKernel tile;
+};
+
+struct KernelSet {
+  const char* name;
+  const FloatKernels* floats;
+  const IntegerKernels* int8;
+  const IntegerKernels* int4;
+};
+
+}  // namespace qk
