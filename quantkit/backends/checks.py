@@ -23,6 +23,11 @@ def check_matrix(x: Tensor, width: int) -> None:
         raise InputError(f"This layer takes rows of {width} values, not shape {list(x.shape)}.")
 
 
+def check_rank(x: Tensor, rank: int) -> None:
+    if len(x.shape) != rank:
+        raise InputError(f"Expected a tensor with {rank} axes, not shape {list(x.shape)}.")
+
+
 def check_shape(x: Tensor | None, shape: tuple[int, ...]) -> None:
     if x is not None and tuple(x.shape) != tuple(shape):
         raise InputError(f"Expected a tensor of shape {list(shape)}, not {list(x.shape)}.")

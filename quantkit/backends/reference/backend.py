@@ -10,11 +10,11 @@ from typing import TypeVar
 import numpy as np
 
 from quantkit.backends import specs
-from quantkit.backends.checks import check_indices, check_matrix, check_shape, host_tensor
+from quantkit.backends.checks import check_indices, check_matrix, check_rank, check_shape, host_tensor
 from quantkit.backends.protocol import LogitComparison, Sequences
 from quantkit.backends.reference import floats, products
 from quantkit.backends.reference.attention import attend
-from quantkit.base.errors import InputError, check_choice
+from quantkit.base.errors import InputError, check_choice, check_count
 
 Spec = TypeVar("Spec")
 
@@ -27,6 +27,12 @@ def _spans(sequences: Sequences, tokens: int) -> Iterator[slice]:
     if offsets[0] != 0 or offsets[-1] != tokens or (np.diff(offsets) < 1).any():
         raise InputError(f"The sequences do not cover these {tokens} tokens.")
     return itertools.starmap(slice, itertools.pairwise(offsets))
+
+
+def _check_norm(x: np.ndarray, layer: specs.NormSpec) -> None:
+    if x.ndim < (2 if layer.kind == "group" else 1):
+        raise InputError(f"Shape {list(x.shape)} has too few axes for a {layer.kind} norm.")
+    layer.check_channels(x.shape[-1])
 
 
 class ReferenceBackend:
@@ -86,29 +92,32 @@ class ReferenceBackend:
 
     @quiet
     def norm(self, x: np.ndarray, layer: specs.NormSpec) -> np.ndarray:
-        layer.check_channels(x.shape[-1])
+        _check_norm(x, layer)
         return floats.norm(x, layer)
 
     @quiet
     def group_norm_backward(
         self, x: np.ndarray, dy: np.ndarray, layer: specs.NormSpec
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        layer.check_channels(x.shape[-1])
+        _check_norm(x, layer)
         check_shape(dy, x.shape)
         return floats.group_norm_backward(x, dy, layer)
 
-    def new_cache(self, layer: specs.AttentionSpec, sequences: int, capacity: int) -> np.ndarray:
-        return np.zeros((sequences, 2, capacity, layer.kv_heads, layer.head_dim), np.float32)
+    def new_cache(self, layer: specs.AttentionSpec, sequences: int, capacity: int) -> list[np.ndarray]:
+        return list(np.zeros((sequences, 2, capacity, layer.kv_heads, layer.head_dim), np.float32))
 
     @quiet
     def attention(
-        self, qkv: np.ndarray, layer: specs.AttentionSpec, sequences: Sequences, cache: np.ndarray | None = None
+        self, qkv: np.ndarray, layer: specs.AttentionSpec, sequences: Sequences, cache: list[np.ndarray] | None = None
     ) -> np.ndarray:
         check_matrix(qkv, layer.input_width)
+        check_shape(sequences.positions, qkv.shape[:1])
         if cache is not None:
             if len(cache) != sequences.count:
                 raise InputError(f"This cache holds {len(cache)} sequences, not {sequences.count}.")
-            check_indices(sequences.positions, cache.shape[2], "Position")
+            if cache[0].shape[2:] != (layer.kv_heads, layer.head_dim):
+                raise InputError("This cache was made for a layer with other heads.")
+            check_indices(sequences.positions, cache[0].shape[1], "Position")
         return np.concatenate(
             [
                 attend(qkv[span], sequences.positions[span], layer, None if cache is None else cache[index])
@@ -155,15 +164,22 @@ class ReferenceBackend:
         return np.insert(samples, 0, row, axis=1).reshape(-1, len(row))
 
     def reshape(self, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        return x.reshape(shape)
+        try:
+            return x.reshape(shape)
+        except ValueError:
+            raise InputError(f"Shape {list(x.shape)} cannot become {list(shape)}.") from None
 
     def to_nhwc(self, x: np.ndarray) -> np.ndarray:
+        check_rank(x, 4)
         return np.ascontiguousarray(x.transpose(0, 2, 3, 1))
 
     def to_nchw(self, x: np.ndarray) -> np.ndarray:
+        check_rank(x, 4)
         return np.ascontiguousarray(x.transpose(0, 3, 1, 2))
 
     def argmax(self, x: np.ndarray) -> np.ndarray:
+        check_rank(x, 2)
+        check_count("The width of a row", x.shape[1])
         return x.argmax(axis=1).astype(np.int32)
 
     @quiet
