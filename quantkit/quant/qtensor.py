@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.base import limits
-from quantkit.base.errors import InputError, check_count
+from quantkit.base.errors import InputError, brief, check_count
 from quantkit.quant import blocks, rounding, serial
 from quantkit.quant.arrays import WEIGHT_DTYPES, Array, device_of, namespace, to_device
 from quantkit.quant.scheme import Scheme, Shape, grid_shape
@@ -57,7 +57,9 @@ class QTensor:
         input_axis: int = -1,
     ) -> QTensor:
         """Round `x` under MinMax scales, or under the given ones: a number, or one for each block."""
-        scheme = scheme or Scheme()
+        scheme = Scheme() if scheme is None else scheme
+        if not isinstance(scheme, Scheme):
+            raise InputError(f"The scheme must be a Scheme, such as Scheme('channel'), not {brief(scheme)}.")
         values = _floats(x)
         block_shape = scheme.block_shape(values.shape, input_axis)
         low, high = rounding.extremes(values, block_shape)
@@ -165,7 +167,10 @@ def count_non_finite(values: Array) -> int:
 def _floats(x: Any) -> Array:
     if isinstance(x, QTensor):
         raise InputError("This tensor is already quantized. Call dequantize() first to round it again.")
-    values = namespace(x).asarray(x)
+    try:
+        values = namespace(x).asarray(x)
+    except ValueError:
+        raise InputError("Only a rectangular array can be quantized: these rows differ in length.") from None
     if values.dtype in WEIGHT_DTYPES:
         return values
     if values.dtype.kind not in "fiu":
@@ -176,7 +181,10 @@ def _floats(x: Any) -> Array:
 
 def _on_grid(what: str, given: Any, like: Array) -> Array:
     xp = namespace(like)
-    array = xp.asarray(given, dtype=np.float64)
+    try:
+        array = xp.asarray(to_device(given, device_of(like)), dtype=np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"A {what} must be a number or an array of numbers, not {brief(given)}.") from None
     if array.size == 1:
         return xp.full(like.shape, array.ravel()[0])
     if array.squeeze().shape in (like.squeeze().shape, (like.size,)):

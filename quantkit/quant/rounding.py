@@ -11,6 +11,7 @@ from quantkit.quant.scheme import Scheme, Shape
 # f16's smallest step is 2^-24, so this is the least value that it holds to 8 significant bits.
 _LEAST_F16_SCALE = 2.0**-17
 _MOST_F16_SCALE = 65504.0
+_LARGEST = np.finfo(np.float32).max
 _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
@@ -77,8 +78,11 @@ def restore_values(codes: Array, scales: Array, zero_points: Array | None) -> Ar
     values = codes.astype(np.float32)
     if zero_points is not None:
         values -= zero_points
-    with np.errstate(under="ignore"):
-        values *= scales.astype(np.float32, copy=False)
+    scales = scales.astype(np.float32, copy=False)
+    with np.errstate(under="ignore", over="ignore"):
+        values *= scales
+    if (abs(scales) > _LARGEST / 256).any():  # a value near the end of float32's range may be rounded past it
+        return namespace(values).clip(values, -_LARGEST, _LARGEST)
     return values
 
 

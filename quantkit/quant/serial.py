@@ -33,6 +33,8 @@ def encode(
 
 
 def decode(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, Scheme, Shape]:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InputError(f"QTensor.from_bytes takes bytes, not {type(data).__name__}.")
     if len(data) < _PREFIX.size + _CHECKSUM_BYTES or bytes(data[:4]) != _MAGIC:
         raise InputError("These bytes were not written by QTensor.to_bytes.")
     body = bytes(data[:-_CHECKSUM_BYTES])
