@@ -1,56 +1,148 @@
-"""Which scheme each tensor gets."""
+"""Which settings each tensor gets, and how a preset, a recipe file and flags come to one recipe."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from quantkit.base.errors import InputError, brief, check_choice, suggestion
-from quantkit.quant.inputs import ACTIVATIONS
+from quantkit.base.documents import read_toml
+from quantkit.base.errors import InputError, brief, check_keys, suggestion
+from quantkit.quant.presets import narrow_table_rule, preset_document
+from quantkit.quant.recipe_file import check_document, settings_in, texts, to_toml
 from quantkit.quant.roles import TensorInfo
-from quantkit.quant.scheme import Scheme
+from quantkit.quant.settings import SETTING_KEYS, Settings
+
+__all__ = ["Recipe", "RecipeLike", "Rule", "Settings", "resolve_recipe"]
+
+_SIZE_KEYS = ("granularity", "block_size", "affine", "scale_dtype")
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that is chosen for one tensor."""
+class Rule:
+    """Settings for the tensors that fit one of `match` and have one of `roles`. An empty list asks nothing."""
 
-    granularity: str = "block"
-    block_size: int = 32
-    bits: int = 8
-    affine: bool = False
-    scale_dtype: str = "f16"
-    activations: str = "dynamic"
-    calibration: str = "minmax"
+    settings: dict[str, Any]
+    match: tuple[str, ...] = ()
+    roles: tuple[str, ...] = ()
 
-    def __post_init__(self) -> None:
-        check_choice("activations", self.activations, ACTIVATIONS)
-        check_choice("calibration", self.calibration, ("minmax",))
-        Scheme(self.granularity, self.block_size, self.bits, self.affine, self.scale_dtype)
+    @classmethod
+    def from_dict(cls, table: Mapping[str, Any]) -> Rule:
+        return cls(settings_in(table), texts("match", table.get("match", ())), texts("role", table.get("role", ())))
 
-    def scheme_for(self, tensor: TensorInfo) -> Scheme:
-        scheme = Scheme(self.granularity, self.block_size, self.bits, self.affine, self.scale_dtype)
-        return scheme.for_convolution(tensor.shape) if tensor.role == "conv" else scheme
+    def fits(self, tensor: TensorInfo) -> bool:
+        if self.roles and tensor.role not in self.roles:
+            return False
+        return not self.match or tensor.name in self.match or any(map(tensor.matches, self.match))
+
+    def to_dict(self) -> dict[str, Any]:
+        picks = {"match": list(self.match), "role": list(self.roles)}
+        return {key: names for key, names in picks.items() if names} | self.settings
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A tensor gets `defaults`, then each rule that fits it, in order. `preset` only says where they came from."""
+
     defaults: Settings = field(default_factory=Settings)
     exclude: tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    preset: str = "plain"
+    target: str | None = None
+    fit_plain: bool = False  # widen the blocks of a few tensors, so that the model is no larger than under `plain`
 
     def settings_for(self, tensor: TensorInfo) -> Settings | None:
         """None where the tensor stays float."""
-        return None if any(tensor.matches(pattern) for pattern in self.exclude) else self.defaults
+        if any(tensor.matches(pattern) for pattern in self.exclude):
+            return None
+        changes = {key: value for rule in self.rules if rule.fits(tensor) for key, value in rule.settings.items()}
+        settings = replace(self.defaults, **changes) if changes else self.defaults
+        return None if settings.float else settings
+
+    def with_rules(self, *rules: Rule) -> Recipe:
+        return replace(self, rules=(*self.rules, *rules))
 
     def check_against(self, tensors: Collection[TensorInfo]) -> None:
-        for pattern in self.exclude:
-            if not any(tensor.matches(pattern) for tensor in tensors):
-                names = [name for tensor in tensors for name in (tensor.name, *tensor.aliases)]
+        names = {name for tensor in tensors for name in (tensor.name, *tensor.aliases)}
+        for pattern in (*self.exclude, *(pattern for rule in self.rules for pattern in rule.match)):
+            if pattern not in names and not any(tensor.matches(pattern) for tensor in tensors):
                 known = {*names, *(part for name in names for part in name.split("."))}
                 raise InputError(f"{brief(pattern)} matches no tensor to quantize.{suggestion(pattern, sorted(known))}")
         if not any(self.settings_for(tensor) for tensor in tensors):
             raise InputError("Every tensor is excluded, so there is nothing to quantize.")
 
     def to_dict(self) -> dict[str, Any]:
-        return {"preset": "plain", **asdict(self.defaults), "exclude": list(self.exclude)}
+        """Every choice spelled out: given back to `resolve_recipe`, it is this recipe whatever the presets become."""
+        return {
+            "preset": self.preset,
+            **({"target": self.target} if self.target else {}),
+            **asdict(self.defaults),
+            "fit_plain": self.fit_plain,
+            "exclude": list(self.exclude),
+            "rules": [rule.to_dict() for rule in self.rules],
+        }
+
+    def to_toml(self) -> str:
+        return to_toml(self.to_dict())
+
+
+RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def resolve_recipe(
+    preset: str | None = None,
+    recipe: RecipeLike | None = None,
+    exclude: str | Iterable[str] | None = (),
+    target: str | None = None,
+    **flags: Any,
+) -> Recipe:
+    """From weakest to strongest: the preset, the recipe's own settings, `flags`, and the recipe's rules.
+
+    `recipe` is a TOML file, its contents as a dict, or a Recipe. `flags` are keys of `Settings`; None means not given.
+    """
+    check_keys("Options", flags, SETTING_KEYS)
+    document, where = _document(recipe)
+    named = {key: value for key, value in {"preset": preset, "target": target, **flags}.items() if value is not None}
+    patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else exclude
+    named["exclude"] = texts("--exclude", () if patterns is None else patterns)
+    check_document(named, "Options")
+    for key in ("preset", "target"):
+        if key in named and document.get(key, named[key]) != named[key]:
+            raise InputError(f"{where} has the {key} {document[key]}, and --{key} asks for {named[key]}. Drop one.")
+    both = {**document, **named}
+    chosen, target = both.get("preset", "plain"), both.get("target")
+    given = settings_in(document) | settings_in(named)
+    base = preset_document(chosen, given.get("bits", 8), target)
+    own = [Rule.from_dict(rule) for rule in document.get("rules", ())]
+    return Recipe(
+        Settings(**settings_in(base) | given),
+        tuple(dict.fromkeys((*texts("exclude", document.get("exclude", ())), *named["exclude"]))),
+        (*_preset_rules(base, given, own), *own),
+        chosen,
+        target,
+        document.get("fit_plain", base.get("fit_plain", False) and not any(key in given for key in _SIZE_KEYS)),
+    )
+
+
+def _document(recipe: RecipeLike | None) -> tuple[Mapping[str, Any], str]:
+    where = "The recipe"
+    if isinstance(recipe, Recipe):
+        recipe = recipe.to_dict()
+    elif isinstance(recipe, str | os.PathLike):
+        where, recipe = str(recipe), read_toml(Path(recipe))
+    elif not isinstance(recipe, Mapping | None):
+        raise InputError(f"A recipe is a TOML file's path, a dict or a Recipe, not {brief(recipe)}.")
+    check_document(recipe or {}, where)
+    return recipe or {}, where
+
+
+def _preset_rules(base: Mapping[str, Any], given: Mapping[str, Any], own: list[Rule]) -> list[Rule]:
+    """The preset's rules, less all that the user has set for every tensor."""
+    rules = []
+    for rule in map(Rule.from_dict, base["rules"]):
+        if kept := {key: value for key, value in rule.settings.items() if key not in given}:
+            rules.append(replace(rule, settings=kept))
+    tables = Rule.from_dict(narrow_table_rule())
+    return [*rules, tables] if given.get("bits") == 4 and tables not in own else rules

@@ -1,0 +1,60 @@
+"""What the presets stand for, in the form of a recipe file. docs/schemes.md says when to use which."""
+
+from __future__ import annotations
+
+from typing import Any
+
+PRESETS = ("plain", "fast", "accurate")
+TARGETS = ("gguf", "compressed-tensors", "onnx")
+
+Document = dict[str, Any]
+
+_CHANNELS = {"granularity": "channel", "scale_dtype": "f32"}
+_BLOCKS = {"granularity": "block", "scale_dtype": "f16"}
+_TABLES = ["embedding", "head"]
+
+
+def preset_document(preset: str, bits: int, target: str | None) -> Document:
+    document = {"plain": _plain, "fast": _fast, "accurate": _accurate}[preset](bits)
+    return document if target is None else _for_target(document, preset, bits, target)
+
+
+def _plain(bits: int) -> Document:
+    return {"rules": []}
+
+
+def _fast(bits: int) -> Document:
+    methods = {"rotate": True, "smooth": True}
+    if bits == 4:  # sixteen codes cannot span a whole row
+        return {**methods, "block_size": 64, "calibration": "mse", "rules": [_head(_CHANNELS)]}
+    rules = [
+        {"role": "conv", "rotate": False, "smooth": False, "affine_activations": True},
+        {"role": ["embedding", "other"], **_BLOCKS},  # no product runs over these, so blocks cost no time
+    ]
+    return {**_CHANNELS, **methods, "rules": rules}
+
+
+def _head(settings: Document) -> Document:
+    return {"role": "head", **settings}
+
+
+def _accurate(bits: int) -> Document:
+    methods = {"rotate": True, "smooth": True, "gptq": True, "calibration": "mse" if bits == 4 else "minmax"}
+    return {**methods, "fit_plain": True, "rules": [{"role": "conv", "affine_activations": True}]}
+
+
+def _for_target(document: Document, preset: str, bits: int, target: str) -> Document:
+    """No foreign format transforms a layer's input, so nothing is rotated, and smoothing is folded."""
+    methods = {key: document[key] for key in ("smooth", "gptq", "calibration") if key in document}
+    methods["fold"] = "smooth" in methods
+    if target == "gguf":
+        return {**methods, "rules": []}
+    if target == "compressed-tensors":
+        scheme = _CHANNELS if preset == "fast" and bits == 8 else {"activations": "float"}
+        return {**methods, **scheme, "rules": [{"role": [*_TABLES, "conv", "other"], "float": True}]}
+    return {**methods, "rules": [{"role": "conv", **_CHANNELS, "activations": "static", "affine_activations": True}]}
+
+
+def narrow_table_rule() -> Document:
+    """Tables and the head lose far more at 4 bits than other layers do."""
+    return {"role": _TABLES, "bits": 8}

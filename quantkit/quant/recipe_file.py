@@ -1,0 +1,86 @@
+"""A recipe's TOML form: checking what was read, and writing it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from quantkit.base.errors import InputError, brief, check_choice, check_keys
+from quantkit.quant.presets import PRESETS, TARGETS
+from quantkit.quant.roles import ROLES
+from quantkit.quant.settings import SETTING_KEYS, Settings
+
+_TOP_KEYS = ("preset", "target", "fit_plain", "exclude", "rules", *SETTING_KEYS)
+_RULE_KEYS = ("match", "role", *SETTING_KEYS)
+_MOST_PATTERNS = 20_000
+
+
+def texts(what: str, value: object) -> tuple[str, ...]:
+    """One text, or a list of them."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) and item for item in items):
+        raise InputError(f'{what} must be a name or a list of names, such as ["lm_head"], not {brief(value)}.')
+    return tuple(items)
+
+
+def settings_in(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A table's settings. To give a block size is to ask for blocks."""
+    found = {key: table[key] for key in SETTING_KEYS if key in table}
+    return {"granularity": "block"} | found if "block_size" in found else found
+
+
+def check_document(document: Mapping[str, Any], where: str) -> None:
+    check_keys(where, map(str, document), _TOP_KEYS)
+    try:
+        check_choice("preset", document.get("preset", "plain"), PRESETS)
+        if "target" in document:
+            check_choice("target", document["target"], TARGETS)
+        check_choice("fit_plain", document.get("fit_plain", False), (False, True))
+        Settings(**settings_in(document))
+        patterns = len(texts("exclude", document.get("exclude", ())))
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    rules = document.get("rules", [])
+    if not isinstance(rules, list | tuple) or not all(isinstance(rule, Mapping) for rule in rules):
+        raise InputError(f"{where}: 'rules' must be a list of tables. Start each rule with a line [[rules]].")
+    patterns += sum(_check_rule(rule, f"{where}, rule {number}") for number, rule in enumerate(rules, 1))
+    if patterns > _MOST_PATTERNS:
+        raise InputError(f"{where}: more than the limit of {_MOST_PATTERNS:,} patterns and roles.")
+
+
+def _check_rule(rule: Mapping[str, Any], where: str) -> int:
+    """How many patterns and roles the rule has."""
+    if misplaced := next((key for key in rule if key in _TOP_KEYS and key not in _RULE_KEYS), None):
+        raise InputError(f"{where}: {misplaced!r} is a key of the whole recipe. Move it above the first [[rules]].")
+    check_keys(where, map(str, rule), _RULE_KEYS)
+    try:
+        patterns, roles = texts("match", rule.get("match", ())), texts("role", rule.get("role", ()))
+        for role in roles:
+            check_choice("role", role, ROLES)
+        Settings(**settings_in(rule))
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    if not (patterns or roles):
+        raise InputError(f'{where}: picks no tensors. Give it a match, such as match = "down_proj", or a role.')
+    if not settings_in(rule):
+        raise InputError(f"{where}: sets nothing. Give it a setting, such as bits = 8 or float = true.")
+    return len(patterns) + len(roles)
+
+
+def to_toml(document: Mapping[str, Any]) -> str:
+    tables = [_lines({key: value for key, value in document.items() if key != "rules"})]
+    tables += ["[[rules]]\n" + _lines(rule) for rule in document.get("rules", ())]
+    return "\n".join(tables)
+
+
+def _lines(table: Mapping[str, Any]) -> str:
+    return "".join(f"{key} = {_value(value)}\n" for key, value in table.items())
+
+
+def _value(value: Any) -> str:
+    # JSON's strings, numbers and lists are TOML's too, save that TOML wants DEL escaped.
+    text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    if isinstance(value, list) and len(text) > 100:
+        return "[\n" + "".join(f"    {_value(item)},\n" for item in value) + "]"
+    return text

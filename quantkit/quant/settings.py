@@ -1,0 +1,79 @@
+"""All that is chosen for one tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from quantkit.base.errors import check_choice
+from quantkit.quant.inputs import ACTIVATIONS, ROTATION_SIZES, InputPlan, Rotate
+from quantkit.quant.roles import TensorInfo
+from quantkit.quant.scheme import Scheme
+
+CALIBRATIONS = ("minmax", "percentile", "mse")
+_RUN_ROLES = ("linear", "conv", "head")
+_LEAST_ROTATION = 8  # shorter runs spread an outlier too little to pay for their time
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is a key of a recipe, and docs/schemes.md explains it. The defaults are the `plain` preset.
+
+    A method that cannot serve a tensor, such as smoothing for a table that has no input, passes it by.
+    """
+
+    granularity: str = "block"
+    block_size: int = 32
+    bits: int = 8
+    affine: bool = False
+    scale_dtype: str = "f16"
+    activations: str = "dynamic"
+    affine_activations: bool = False
+    calibration: str = "minmax"
+    rotate: bool = False
+    rotation_size: int = 64
+    smooth: bool = False
+    fold: bool = False
+    gptq: bool = False
+    float: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("activations", self.activations, ACTIVATIONS)
+        check_choice("calibration", self.calibration, CALIBRATIONS)
+        check_choice("rotation_size", self.rotation_size, ROTATION_SIZES)
+        for name in ("affine_activations", "rotate", "smooth", "fold", "gptq", "float"):
+            check_choice(name, getattr(self, name), (False, True))
+        Scheme(self.granularity, self.block_size, self.bits, self.affine, self.scale_dtype)
+
+    def scheme_for(self, tensor: TensorInfo) -> Scheme:
+        scheme = Scheme(self.granularity, self.block_size, self.bits, self.affine, self.scale_dtype)
+        return scheme.for_convolution(tensor.shape) if tensor.role == "conv" else scheme
+
+    def smooths(self, tensor: TensorInfo) -> bool:
+        return self.smooth and tensor.role in _RUN_ROLES and tensor.groups == 1
+
+    def needs_data(self, tensor: TensorInfo) -> bool:
+        return self.smooths(tensor) or (tensor.role in _RUN_ROLES and (self.gptq or self.activations == "static"))
+
+    def streams(self, tensor: TensorInfo) -> bool:
+        """Whether the tensor can be rounded piece by piece as it is read, under `plan_for`."""
+        return self.calibration == "minmax" and not self.needs_data(tensor)
+
+    def rotation_for(self, tensor: TensorInfo) -> Rotate | None:
+        """The longest run that divides the inputs and stays inside a block."""
+        if not self.rotate or tensor.role == "other" or tensor.groups > 1:
+            return None
+        scheme = self.scheme_for(tensor)
+        spans = [tensor.shape[tensor.input_axis], *([scheme.block_size] if scheme.granularity == "block" else [])]
+        size = min(self.rotation_size, *(span & -span for span in spans))
+        return Rotate(size) if size >= min(_LEAST_ROTATION, self.rotation_size) else None
+
+    def plan_for(self, tensor: TensorInfo) -> InputPlan:
+        """As much of the input's plan as needs no data: calibration adds smoothing and static scales."""
+        rotation = self.rotation_for(tensor)
+        activations = "dynamic" if self.activations == "static" else self.activations
+        rounded = activations != "float" and tensor.role in _RUN_ROLES
+        affine = self.affine_activations and rounded and self.scheme_for(tensor).granularity != "block"
+        return InputPlan(activations, (rotation,) if rotation else (), affine)
+
+
+SETTING_KEYS = tuple(item.name for item in fields(Settings))
