@@ -7,9 +7,8 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] + '\n' + message['content'] }}<|im_end|>{{ '\n' }}"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
 )
-_WORDS = (
-    "the of and to in is that it was for on with as he she they we you not but this are be at by from good bad".split()
-)  # noqa: SIM905
+_COMMON = "the of and to in is that it was for on with as he she they we you not but this are be at by from good bad"
+_WORDS = _COMMON.split()
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 _ROBERTA = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>", "cls": "<s>", "sep": "</s>"}
 
