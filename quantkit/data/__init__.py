@@ -1,1 +1,20 @@
-"""x"""
+"""Users' text, tables, images and audio, turned into model inputs."""
+
+from quantkit.data.opening import open_samples
+from quantkit.data.options import DataOptions
+from quantkit.data.samples import Inputs, Sample, Samples, collate
+from quantkit.data.single import prompt_tokens, single_input
+from quantkit.data.tokenizer import Tokenizer, load_tokenizer
+
+__all__ = [
+    "DataOptions",
+    "Inputs",
+    "Sample",
+    "Samples",
+    "Tokenizer",
+    "collate",
+    "load_tokenizer",
+    "open_samples",
+    "prompt_tokens",
+    "single_input",
+]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import codecs
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit.base.errors import check_count
+from quantkit.base.errors import InputError, brief, check_count
 
 
 @dataclass(frozen=True)
@@ -14,8 +16,18 @@ class DataOptions:
 
     data: str | Path | None = None  # None is the built-in sample
     limit: int | None = None
-    window: int | None = None  # None is 512 tokens, or the model's limit where that is less
+    window: int | None = (
+        None  # None is 512 tokens, or the model's limit where that is less; for rows, the model's limit
+    )
     min_context: int = 0
+    text_column: str | int | None = None  # a column is named by its header, or by its position from 1
+    pair_column: str | int | None = None  # "none" reads no such column
+    label_column: str | int | None = None
+    file_column: str | int | None = None
+    labels: str | Path | None = None  # class names in the model's order: a file of them, or a list with commas
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
 
     def __post_init__(self) -> None:
         check_count("--min-context", self.min_context, low=0)
@@ -23,3 +35,31 @@ class DataOptions:
             check_count("--limit", self.limit)
         if self.window is not None:
             check_count("--window", self.window, low=2)
+        for name in ("data", "labels"):
+            self._check_type(name, (str, os.PathLike), "a path")
+        for name in ("text_column", "pair_column", "label_column", "file_column"):
+            self._check_type(name, (str, int), "a column's name or position")
+        self._check_type("header", (bool,), "true or false")
+        self._check_type("encoding", (str,), "a name such as utf-8")
+        self._check_type("delimiter", (str,), "one character")
+        if self.encoding is not None:
+            _check_encoding(self.encoding)
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n\0'):
+            raise InputError(f"--delimiter must be one character or the word tab, not {brief(self.delimiter)}.")
+
+    def _check_type(self, name: str, kinds: tuple[type, ...], expected: str) -> None:
+        value = getattr(self, name)
+        if value is None:
+            return
+        if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds) or value == "":
+            raise InputError(f"--{name.replace('_', '-')} must be {expected}, not {brief(value)}.")
+
+
+def _check_encoding(name: str) -> None:
+    try:
+        "a".encode(name)  # Refuses codecs such as zlib, which are no text encodings.
+        codecs.getincrementaldecoder(name)
+    except (LookupError, ValueError):
+        raise InputError(f"--encoding: {brief(name)} is not a text encoding. Try utf-8, utf-16 or cp1252.") from None

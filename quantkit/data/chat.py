@@ -1,0 +1,168 @@
+"""Conversations, put through the model's chat template. The template is the model's code, so it runs in a sandbox."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from datetime import datetime
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from quantkit.base import limits
+from quantkit.base.documents import read_text
+from quantkit.base.errors import InputError, brief
+from quantkit.data.tokenizer import Tokenizer
+from quantkit.data.vocabularies import optional_json
+
+Message = dict[str, Any]
+
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_TODAY = datetime(2025, 1, 1)  # Some templates print the date, and figures must not change overnight.
+_STEPS = 2_000_000  # Lines of a template run for one conversation; real ones take tens for each message.
+
+
+def parse_messages(value: object, where: str) -> list[Message]:
+    """A list of role and content, or of ShareGPT's from and value."""
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise InputError(f"{where}: a conversation must be a list of objects with a role and a content.")
+    messages = []
+    for item in value:
+        role, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
+        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+            content = "".join(str(part["text"]) for part in content)
+        if content is None and "tool_calls" in item:
+            content = ""
+        if not isinstance(role, str) or not isinstance(content, str):
+            raise InputError(f"{where}: each message needs a role and a text as its content, not {brief(item)}.")
+        role = role.strip().lower()
+        messages.append(item | {"role": _ROLES.get(role, role), "content": content})
+    return messages
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        source = _source(tokenizer)
+        try:
+            self._template = _environment().from_string(source)
+        except Exception as error:
+            raise InputError(f"{tokenizer.folder}: the chat template is not valid ({brief(str(error))}).") from error
+
+    def render(self, messages: list[Message], where: str, *, reply: bool = False, tools: object = None) -> str:
+        """With `reply`, the text ends where the assistant's next message would begin."""
+        steps = 0
+
+        def count(frame: FrameType, event: str, argument: object) -> Any:
+            nonlocal steps
+            steps += 1
+            if steps > _STEPS:
+                _fail("it does not end")
+            return count
+
+        parts, size, tracer = [], 0, sys.gettrace()
+        variables = {"messages": messages, "add_generation_prompt": reply, "tools": tools}
+        sys.settrace(count)  # The sandbox bounds what a template can reach, and not how long it runs.
+        try:
+            for part in self._template.generate(self._tokenizer.special | variables):
+                parts.append(part)
+                size += len(part)
+                _check_size(size)
+        except Exception as error:
+            raise InputError(f"{where}: the model's chat template failed ({brief(str(error), 160)}).") from error
+        finally:
+            sys.settrace(tracer)
+        return "".join(parts)
+
+    def encode(self, messages: list[Message], where: str, tools: object, window: int) -> tuple[list[int], np.ndarray]:
+        """The conversation's tokens, at most one past `window`, and which of them the assistant wrote."""
+        text = self.render(messages, where, tools=tools)
+        ids, scored, end = self._tokens(text, window), np.zeros(window + 1, bool), 0
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or index == 0:
+                continue
+            start, end = self._span(text, messages[: index + 1], end, where, tools)
+            first, last = (len(os.path.commonprefix([self._tokens(text[:at], window), ids])) for at in (start, end))  # type: ignore[arg-type]
+            scored[first:last] = True
+            if last >= window:
+                break
+        return ids, scored[: len(ids)]
+
+    def _tokens(self, text: str, window: int) -> list[int]:
+        return self._tokenizer.head(text, window + 1)
+
+    def _span(self, text: str, messages: list[Message], after: int, where: str, tools: object) -> tuple[int, int]:
+        """Where the last message, the assistant's, lies in `text`: from its first character through its end mark."""
+        before = self.render(messages[:-1], where, reply=True, tools=tools)
+        through = self.render(messages, where, tools=tools).rstrip()
+        start = len(os.path.commonprefix([before, text]))
+        if text.startswith(through) and start >= len(before.rstrip()):
+            return start, len(through)
+        # Some templates write a turn differently once others follow it, as when they drop its reasoning.
+        content = messages[-1]["content"].rpartition("</think>")[2].strip()
+        start = text.find(content, max(start, after))
+        if start < 0:
+            raise InputError(f"{where}: the chat template rewrites the assistant's text, so it cannot be scored apart.")
+        ending = through.rpartition(content)[2] if content else ""
+        end = start + len(content)
+        return start, end + len(ending) * text.startswith(ending, end)
+
+
+def _source(tokenizer: Tokenizer) -> str:
+    file = tokenizer.folder / "chat_template.jinja"
+    if file.is_file():
+        return read_text(file, limits.TOML_BYTES)
+    source = tokenizer.settings.get("chat_template")
+    source = source or optional_json(tokenizer.folder / "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        named = (item for item in source if isinstance(item, dict) and item.get("name") == "default")
+        source = next(named, {}).get("template")
+    if not isinstance(source, str):
+        raise InputError(f"{tokenizer.folder}: the model has no chat template. Give it plain text instead.")
+    return source
+
+
+def _fail(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _check_size(size: int) -> None:
+    if size > limits.LINE_BYTES:
+        _fail(f"it makes more than the limit of {limits.LINE_BYTES:,} characters")
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _environment() -> Any:
+    from jinja2.ext import Extension, loopcontrols
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Generation(Extension):
+        """transformers' mark for the assistant's text, which adds nothing to the output."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    class Sandbox(ImmutableSandboxedEnvironment):
+        intercepted_binops = frozenset({"*", "**", "+"})
+
+        def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+            sizes = [len(side) if hasattr(side, "__len__") else abs(side) for side in (left, right)]
+            if operator == "**":
+                _check_size(max(sizes) * sizes[1] ** 2)
+            else:
+                _check_size(sizes[0] * sizes[1] if operator == "*" else sum(sizes))
+            return super().call_binop(context, operator, left, right)
+
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_fail, strftime_now=lambda form: _TODAY.strftime(form))
+    return environment

@@ -1,0 +1,110 @@
+"""What all readers share: the limit, the counts of what was left out, and the digest of what was used."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from quantkit.base.errors import InputError, warn
+from quantkit.data.options import DataOptions
+from quantkit.data.samples import Sample
+
+
+class Tally:
+    """What one pass over the data has seen."""
+
+    def __init__(self) -> None:
+        self.skipped: Counter[str] = Counter()  # by reason, as a plural: "rows with no text"
+        self.truncated = 0
+        self.details: dict[str, Any] = {}  # choices that the reader made, such as the columns
+        self.warnings: list[str] = []
+        self.digest = xxhash.xxh3_128()
+
+    def use(self, *parts: object) -> None:
+        """Add to the digest. Parts are tokens, labels or files' bytes: never what a CPU's rounding could change."""
+        for part in parts:
+            raw = part.tobytes() if isinstance(part, np.ndarray) else ascii(part).encode()
+            self.digest.update(len(raw).to_bytes(8, "little"))
+            self.digest.update(raw)
+
+
+Reader = Callable[[Tally], Generator[Sample, None, None]]
+
+
+@dataclass
+class SampleStream:
+    """The `Samples` of one reader."""
+
+    read: Reader
+    options: DataOptions
+    unit: str
+    estimate: int | None = None
+    scoring: dict[str, Any] = field(default_factory=dict)
+    synthetic: bool = False
+    _description: dict[str, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        return "built-in sample" if self.options.data is None else Path(self.options.data).absolute().name
+
+    def __iter__(self) -> Iterator[Sample]:
+        tally, units = Tally(), 0
+        tally.use(self.unit, sorted(self.scoring.items()))
+        with closing(self.read(tally)) as samples:
+            for sample in islice(samples, self.options.limit):
+                units += 1
+                tally.use(sample.label)
+                yield sample
+        if not units:
+            reasons = f" Skipped: {_counts(tally.skipped)}." if tally.skipped else ""
+            raise InputError(f"{self.options.data or self.name}: holds no {self.unit} to score.{reasons}")
+        if self._description is None:
+            self._warn(tally, units)
+        self._description = {
+            "name": self.name,
+            "builtin": self.options.data is None,
+            "smoke_test": self.synthetic,
+            "units": units,
+            "unit": self.unit,
+            "skipped": sum(tally.skipped.values()),
+            "skipped_reasons": dict(sorted(tally.skipped.items())),
+            "truncated": tally.truncated,
+            "limit": self.options.limit,
+            **self.scoring,
+            **tally.details,
+            "hash": tally.digest.hexdigest(),
+        }
+
+    def estimated_count(self) -> int | None:
+        if self._description is not None:
+            return int(self._description["units"])
+        return min((count for count in (self.estimate, self.options.limit) if count is not None), default=None)
+
+    def describe(self) -> dict[str, Any]:
+        if self._description is None:
+            for _ in self:
+                pass
+        return dict(self._description or {})
+
+    def _warn(self, tally: Tally, units: int) -> None:
+        messages = list(tally.warnings)
+        if self.options.limit is not None and units < self.options.limit:
+            messages.append(f"--limit asks for {self.options.limit:,} {self.unit}s, and there are only {units:,}.")
+        if tally.skipped:
+            messages.append(f"skipped {_counts(tally.skipped)}.")
+        if tally.truncated:
+            messages.append(f"cut {tally.truncated:,} of {units:,} {self.unit}s to {self.scoring['window']:,} tokens.")
+        for message in messages:
+            warn(f"{self.name}: {message}")
+
+
+def _counts(skipped: Counter[str]) -> str:
+    return ", ".join(f"{reason} ({count:,})" for reason, count in sorted(skipped.items()))
