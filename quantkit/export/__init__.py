@@ -1,0 +1,1 @@
+"""Foreign formats: writing a quantized model in them, and reading what other tools wrote."""
