@@ -5,7 +5,9 @@ from __future__ import annotations
 import difflib
 import importlib
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 
 
@@ -21,7 +23,24 @@ class QuantkitWarning(UserWarning):
     """Something that the user should know about a result that still stands."""
 
 
+_heard: ContextVar[tuple[list[str], ...]] = ContextVar("warnings", default=())
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """A list that gains each distinct warning, for a report. They are issued all the same."""
+    messages: list[str] = []
+    token = _heard.set((*_heard.get(), messages))
+    try:
+        yield messages
+    finally:
+        _heard.reset(token)
+
+
 def warn(message: str) -> None:
+    for messages in _heard.get():
+        if message not in messages:
+            messages.append(message)
     warnings.warn(message, QuantkitWarning, stacklevel=3)
 
 

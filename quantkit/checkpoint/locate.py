@@ -25,6 +25,7 @@ class Location:
     name: str
     hub_id: str | None = None
     revision: str | None = None  # the commit that the hub gave
+    borrowed: bool = False  # whether `folder` was named by the user, and is not the weights' own
 
 
 def locate(model: str | Path, revision: str | None = None, config: str | Path | None = None) -> Location:
@@ -38,7 +39,7 @@ def locate(model: str | Path, revision: str | None = None, config: str | Path | 
         folder = hub.download(_as_hub_id(model), revision, weights=True)
         name = str(model).rpartition("/")[2]
         location = replace(_local(folder), name=name, hub_id=str(model), revision=folder.name)
-    return location if config is None else replace(location, folder=_config_folder(config))
+    return location if config is None else replace(location, folder=_config_folder(config), borrowed=True)
 
 
 def physical(path: Path) -> Path:

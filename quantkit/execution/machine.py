@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,3 +59,15 @@ def available_memory() -> int | None:
         if limit and limit[0].isdigit():
             bounds.append(int(limit[0]))
     return min(bounds, default=None)
+
+
+def resident_memory() -> int:
+    """The bytes that this process holds now; where the system does not say, what it holds after starting."""
+    pages = _words(Path("/proc/self/statm"))
+    return int(pages[1]) * os.sysconf("SC_PAGE_SIZE") if pages else 100_000_000
+
+
+def return_free_memory() -> None:
+    """glibc keeps freed arrays for later, which a memory limit counts all the same."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

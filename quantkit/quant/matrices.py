@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -35,6 +36,22 @@ def restored(weight: Weight, plan: InputPlan, input_axis: int) -> np.ndarray:
         return values
     xp = namespace(values)
     return xp.moveaxis(plan.undo_on_weights(xp.moveaxis(values, input_axis, -1)), -1, input_axis)
+
+
+def restored_rows(weight: Weight, plan: InputPlan, input_axis: int, elements: int = 1 << 20) -> Iterator[np.ndarray]:
+    """`restored` in consecutive runs of the first axis, each of about so many elements."""
+    count = weight.shape[0]
+    extent = weight.block_shape[0] if isinstance(weight, QTensor) else 1
+    unit = count if plan.transforms and input_axis == 0 else extent if extent < count else 1
+    step = max(elements // math.prod(weight.shape[1:]) // unit, 1) * unit
+    for start in range(0, count, step):
+        rows, cells = slice(start, start + step), slice(start // extent, -(-(start + step) // extent))
+        if isinstance(weight, QTensor):
+            points = None if weight.zero_points is None else weight.zero_points[cells]
+            part: Weight = replace(weight, codes=weight.codes[rows], scales=weight.scales[cells], zero_points=points)
+        else:
+            part = weight[rows]
+        yield restored(part, plan, input_axis)
 
 
 def per_output(weight: QTensor) -> QTensor:

@@ -1,0 +1,102 @@
+"""The commands, and how a failure becomes a message and an exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from quantkit.base.errors import InputError, QuantkitError
+from quantkit.cli import terminal
+from quantkit.version import __version__
+
+# Each is a module here, with a function `command`.
+COMMANDS = ("quantize", "eval", "inspect", "run", "bench", "info")
+
+FAILED_REQUIREMENT, BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 1, 2, 3, 130
+
+
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")] = False,
+) -> None:
+    """Quantize safetensors models to int8, run them, and measure what it cost.
+
+    Start with `quantkit quantize MODEL`, and then `quantkit eval`.
+    """
+    if version or context.invoked_subcommand is None:
+        print(f"quantkit {__version__}" if version else context.get_help())
+        raise typer.Exit(0 if version else BAD_INPUT)
+
+
+def application(arguments: Sequence[str] = ()) -> typer.Typer:
+    """With every command, or with just the one that `arguments` name, which starts faster."""
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    app.callback(invoke_without_command=True)(_top)
+    for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
+        app.command(name)(importlib.import_module(f"quantkit.cli.{name}").command)
+    return app
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line, and return its exit status."""
+    try:
+        command = typer.main.get_command(application(arguments))
+        with command.make_context("quantkit", list(arguments)) as context:
+            command.invoke(context)
+        sys.stdout.flush()
+    except typer.Exit as end:
+        return end.exit_code
+    except KeyboardInterrupt:
+        terminal.say("Interrupted.")
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return OTHER_FAILURE
+    except Exception as error:
+        if "--debug" in arguments:
+            traceback.print_exc()
+        message, status = explain(error)
+        terminal.say(f"error: {message}")
+        return status
+    return 0
+
+
+def explain(error: Exception) -> tuple[str, int]:
+    if hasattr(error, "format_message"):  # a usage error, whose class Typer does not export
+        return f"{error.format_message()} See --help.", BAD_INPUT
+    if isinstance(error, QuantkitError):
+        return str(error), BAD_INPUT if isinstance(error, InputError) else OTHER_FAILURE
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try --max-memory, or a smaller --batch-size.", OTHER_FAILURE
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror or error}.", BAD_INPUT if error.filename else OTHER_FAILURE
+    return f"{type(error).__name__}: {error} (a fault in quantkit; --debug shows where)", OTHER_FAILURE
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError):
+            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # CI runners cancel a job with SIGTERM, and a partial output should be cleared away then too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Our own pools do the threading, and BLAS would start and spin one of its own on import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    status = run(sys.argv[1:])
+    if status == INTERRUPTED:
+        os._exit(status)  # without waiting for threads that are still downloading or computing
+    sys.exit(status)

@@ -1,0 +1,27 @@
+"""`quantkit info`."""
+
+from __future__ import annotations
+
+from quantkit.cli import flags, terminal
+
+
+@flags.with_voice
+def command(as_json: flags.Json = False) -> None:
+    """Show the version and the backends, and why one is unavailable."""
+    from quantkit.workflows.inspect import info
+
+    found = info()
+    if as_json:
+        terminal.show_json(found)
+        return
+    terminal.show(
+        f"quantkit {found['version']}, format version {found['format_version']}, {found['threads']} threads\n"
+    )
+    rows = [
+        (
+            name + " (default)" * (name == found["default_backend"]),
+            backend["kernels"] or f"unavailable: {backend['reason']}",
+        )
+        for name, backend in found["backends"].items()
+    ]
+    terminal.show_table(("backend", "kernels"), rows, left=2)

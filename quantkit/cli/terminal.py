@@ -1,0 +1,142 @@
+"""What reaches the terminal. Results go to stdout; progress, notes and warnings go to stderr."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from quantkit.base import progress
+from quantkit.base.errors import QuantkitWarning
+
+# Control characters, and those that reorder text: from a user's file, they could redraw the screen.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_FIRST_LINE_SECONDS, _LINE_SECONDS = 3.0, 15.0
+
+
+def harmless(text: str, one_line: bool = False) -> str:
+    text = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return text.replace("\n", "\\n").replace("\t", "\\t") if one_line else text
+
+
+def quoted(path: object) -> str:
+    """For a command that the user may paste, in any shell."""
+    return str(path) if re.fullmatch(r"[\w./:@+-]+", str(path)) else f'"{path}"'
+
+
+def say(message: str) -> None:
+    print(harmless(message, one_line=True), file=sys.stderr, flush=True)
+
+
+def show(text: str = "", end: str = "\n") -> None:
+    print(harmless(text), end=end, flush=True)
+
+
+def show_json(document: object) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """Cells are text, never markup. The first `left` columns align left."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(columns):
+        table.add_column(Text(harmless(name, True)), justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(harmless(str(cell), one_line=True)) for cell in row))
+    live = sys.stdout.isatty()
+    Console(force_terminal=live, width=None if live else 400, highlight=False).print(table)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+class _Lines:
+    """For logs: an early estimate, and then a plain line now and then."""
+
+    def note(self, message: str) -> None:
+        say(message)
+
+    def track(self, label: str, total: float | None) -> AbstractContextManager[progress.Advance]:
+        return self._lines(label, total)
+
+    @contextmanager
+    def _lines(self, label: str, total: float | None) -> Iterator[progress.Advance]:
+        start, due, done = time.monotonic(), _FIRST_LINE_SECONDS, 0.0
+
+        def advance(amount: float) -> None:
+            nonlocal due, done
+            done, elapsed = done + amount, time.monotonic() - start
+            if elapsed < due or done <= 0 or done == total:
+                return
+            due = elapsed + _LINE_SECONDS
+            if total and done < total:
+                say(f"{label}: {done / total:.0%}, about {_duration(elapsed * (total - done) / done)} left")
+            else:
+                say(f"{label}: {done:,.0f} done in {_duration(elapsed)}")
+
+        yield advance
+
+
+class _Bars(_Lines):
+    """For a terminal: one display, with a bar for each piece of work under way."""
+
+    def __init__(self) -> None:
+        self._display: Any = None
+
+    @contextmanager
+    def track(self, label: str, total: float | None) -> Iterator[progress.Advance]:
+        from rich import progress as rich
+        from rich.console import Console
+
+        if self._display is None:
+            columns = (rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), rich.TaskProgressColumn())
+            self._display = rich.Progress(
+                *columns,
+                rich.TimeRemainingColumn(),
+                console=Console(file=sys.stderr),
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._display.start()
+        display = self._display
+        task = display.add_task(harmless(label, one_line=True), total=total)
+        try:
+            yield lambda amount: display.advance(task, amount)
+        finally:
+            display.remove_task(task)
+            if not display.tasks:
+                display.stop()
+                self._display = None
+
+
+@contextmanager
+def reporting(quiet: bool) -> Iterator[None]:
+    """Show progress, and each distinct warning once as a plain line."""
+    live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    if quiet or not live:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    shown: set[str] = set()
+
+    def show_warning(message: Warning | str, *details: object, **more: object) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            say(f"warning: {message}")
+
+    with warnings.catch_warnings(), progress.listening(None if quiet else _Bars() if live else _Lines()):
+        warnings.simplefilter("always", QuantkitWarning)
+        warnings.showwarning = show_warning
+        yield

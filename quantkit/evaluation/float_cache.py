@@ -1,0 +1,138 @@
+"""The float model's outputs, kept between runs. For a language model they are hidden states, not logits."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from quantkit.backends import Backend, Tensor
+from quantkit.base.units import parse_size
+from quantkit.data import Inputs
+from quantkit.evaluation.runners import Runner
+
+_DEFAULT_SIZE = "2GB"
+_SUFFIX = ".qkfloat"
+_DIGEST_BYTES = 16
+_COMPUTING_PACKAGES = ("architectures", "nn", "backends")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("QUANTKIT_CACHE"):
+        return Path(chosen).absolute()
+    usual = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(usual).absolute() / "quantkit"
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Of the code that computes an output, so that no upgrade or edit is ever served an old one."""
+    root = Path(__file__).parents[1]
+    files = sorted(path for package in _COMPUTING_PACKAGES for path in (root / package).rglob("*.py"))
+    extension = getattr(sys.modules.get("quantkit._native"), "__file__", None)
+    digest = xxhash.xxh3_128(np.__version__.encode())
+    for path in [*files, *map(Path, filter(None, [extension]))]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@dataclass
+class FloatCache:
+    """One file an entry, renamed into place and checked when read. Any fault makes a miss, never an error."""
+
+    folder: Path = field(default_factory=cache_folder)
+    capacity: int = field(default_factory=lambda: parse_size(os.environ.get("QUANTKIT_CACHE_SIZE") or _DEFAULT_SIZE))
+    _written: int = 0
+    _room: int = 0
+
+    def get(self, key: str) -> np.ndarray | None:
+        path = self.folder / (key + _SUFFIX)
+        try:
+            raw = path.read_bytes()
+        except OSError:
+            return None
+        if _seal(key, raw[_DIGEST_BYTES:]) != raw[:_DIGEST_BYTES]:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return np.asarray(np.load(io.BytesIO(raw[_DIGEST_BYTES:]), allow_pickle=False))
+
+    def put(self, key: str, array: np.ndarray) -> None:
+        body = io.BytesIO()
+        np.save(body, array, allow_pickle=False)
+        size = body.tell() + _DIGEST_BYTES
+        # Past the cap a run would evict its own first entries, and the next run would find none in time.
+        if self._written + size > self.capacity:
+            return
+        partial = self.folder / f"{uuid.uuid4().hex}.partial{_SUFFIX}"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            if size > self._room:
+                self._make_room(size)
+            partial.write_bytes(_seal(key, body.getvalue()) + body.getvalue())
+            partial.replace(self.folder / (key + _SUFFIX))
+        except OSError:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+        self._written += size
+        self._room -= size
+
+    def _make_room(self, size: int) -> None:
+        """Drop the entries that were used longest ago. It looks again after a sixteenth of the cap, as others write too."""
+        entries = []
+        for path in self.folder.glob("*" + _SUFFIX):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        self._room = max(size, self.capacity // 16)
+        excess = sum(length for _, length, _ in entries) + self._room - self.capacity
+        for _, length, path in sorted(entries):
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= length
+
+
+def _seal(key: str, body: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(body, seed=xxhash.xxh3_64_intdigest(key.encode()))
+
+
+@dataclass(eq=False)
+class CachedRunner:
+    """`model` stands for the content of the float model's weights and config."""
+
+    runner: Runner
+    model: str
+    cache: FloatCache = field(default_factory=FloatCache)
+
+    def outputs(self, ops: Backend, batches: Sequence[Inputs], advance: Callable[[float], None]) -> list[Tensor]:
+        keys = [self._key(ops, inputs) for inputs in batches]
+        outputs = [None if (kept := self.cache.get(key)) is None else ops.upload(kept) for key in keys]
+        missing = [index for index, output in enumerate(outputs) if output is None]
+        computed = self.runner.outputs(ops, [batches[index] for index in missing], advance) if missing else []
+        for index, output in zip(missing, computed, strict=True):
+            self.cache.put(keys[index], ops.download(output))
+            outputs[index] = output
+        return outputs
+
+    def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
+        return self.runner.logits(ops, hidden)
+
+    def rest(self) -> None:
+        self.runner.rest()
+
+    def _key(self, ops: Backend, inputs: Inputs) -> str:
+        digest = xxhash.xxh3_128(f"{self.model} {_code_digest()} {ops.name} {ops.kernels}".encode())
+        for name, array in sorted(inputs.items()):
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            digest.update(array.tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,60 @@
+"""95% intervals from running sums. Units (windows or rows) are independent; the items within one need not be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+_Z = 1.959964
+_T_QUANTILES = (12.706, 4.303, 3.182, 2.776)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`low` and `high` are None where no interval can be had. An unreliable one never passes a requirement."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+    reliable: bool = False
+
+    @classmethod
+    def exact(cls, value: float) -> Estimate:
+        return cls(value, value, value, True)
+
+    def map(self, rising: Callable[[float], float]) -> Estimate:
+        low, high = (None if bound is None else rising(bound) for bound in (self.low, self.high))
+        return replace(self, value=rising(self.value), low=low, high=high)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "low": self.low, "high": self.high, "reliable": self.reliable}
+
+
+def t_quantile(freedom: int) -> float:
+    """Student's 97.5% point: a table, and then the Cornish-Fisher series, which is within 0.1% there."""
+    if freedom <= len(_T_QUANTILES):
+        return _T_QUANTILES[freedom - 1]
+    z = _Z
+    terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
+    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+
+
+def skewed_interval(value: float, error: float, skew: float, units: int) -> tuple[float, float]:
+    """Hall's transformation of the t-interval (1992). `skew` is that of the mean: the units' over sqrt(units)."""
+    quantile = t_quantile(units - 1)
+
+    def distance(point: float) -> float:
+        return point if abs(skew) < 1e-6 else 3 / skew * (math.cbrt(1 + skew * (point - skew / 6)) - 1)
+
+    return value - error * distance(quantile), value - error * distance(-quantile)
+
+
+def share_interval(share: float, error: float, items: float, units: int) -> tuple[float, float]:
+    """Wilson's interval, over as many independent items as would give this standard error."""
+    count = min(items, share * (1 - share) / error**2) if error > 0 else items
+    square = (t_quantile(units - 1) if items > units else _Z) ** 2
+    middle = (share + square / (2 * count)) / (1 + square / count)
+    half = math.sqrt(square * (share * (1 - share) + square / (4 * count)) / count) / (1 + square / count)
+    return max(min(middle - half, share), 0.0), min(max(middle + half, share), 1.0)

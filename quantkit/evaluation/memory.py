@@ -1,0 +1,113 @@
+"""Whether the models fit in memory whole, and if not, how many samples can go through one block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from quantkit import nn
+from quantkit.architectures import Architecture
+from quantkit.base import progress
+from quantkit.base.errors import InputError
+from quantkit.base.units import format_size, parse_size
+from quantkit.data import Sample
+from quantkit.evaluation.comparison import BATCH_TOKENS, BATCH_VALUES, Group, sample_size
+from quantkit.execution.machine import available_memory, resident_memory
+
+_PACKING = 1.15  # packed panels pad their edges, and carry wider scales and column sums
+_LOGITS_BYTES = 40_000_000
+_SPARE_BYTES = 24_000_000  # the tokenizer's and the allocator's odds and ends
+_MOST_GROUP_BYTES = 2_000_000_000  # reading the weights again is already a small part of such a group's time
+# Between blocks, images and audio take at most about so many values for each value of the input.
+_STATE_GROWTH = {"image-classification": 8, "speech-ctc": 128, "tensors": 32}
+
+
+def _layers(module: nn.Module) -> list[nn.Weighted]:
+    return [m for m in module.modules() if isinstance(m, nn.Weighted) and not isinstance(m, nn.Embedding)]
+
+
+def packed_bytes(module: nn.Module) -> int:
+    """What a module's weights take once packed. Tables are left in their file."""
+    return int(sum(layer.source.nbytes for layer in _layers(module)) * _PACKING)
+
+
+def _loading_bytes(module: nn.Module) -> int:
+    """The most that is held for a moment while one product is packed: its matrices, and their stacked copy."""
+
+    def unpacked(layer: nn.Weighted) -> int:
+        scheme = layer.source.scheme
+        return layer.source.nbytes * (3 if scheme and scheme.bits == 4 else 1)
+
+    stacked = (2 * sum(map(unpacked, m.layers)) for m in module.modules() if isinstance(m, nn.Fused))
+    return max([0, *stacked, *map(unpacked, _layers(module))])
+
+
+def _widths(network: Architecture) -> tuple[int, int]:
+    """Values for each token, or for each value of the input: between blocks, and in all within one."""
+    if growth := _STATE_GROWTH.get(network.traits.task) if network.traits.inputs[0] != "input_ids" else None:
+        return growth, 4 * growth
+    blocks = [_layers(block) for block in network.blocks or [network]]
+    width = max((min(layer.source.shape) for layers in blocks for layer in layers), default=1)
+    return width, 3 * width + max(sum(layer.outputs for layer in layers) for layers in blocks)
+
+
+def _working_bytes(network: Architecture, batch_size: int | None, device: str) -> int:
+    tokens = network.traits.inputs[0] == "input_ids"
+    usual = (BATCH_TOKENS if tokens else BATCH_VALUES)[device]
+    size = max(usual, (batch_size or 0) * (512 if tokens else 150_000))
+    return 4 * size * _widths(network)[1] + (_LOGITS_BYTES if network.head else 0)
+
+
+def whole_bytes(networks: Sequence[Architecture], batch_size: int | None = None, device: str = "cpu") -> int:
+    """What running these networks takes, with all their weights packed."""
+    loading = max(map(_loading_bytes, networks))
+    return sum(map(packed_bytes, networks)) + loading + _working_bytes(networks[0], batch_size, device)
+
+
+def memory_limit(max_memory: str | int | None) -> int | None:
+    """For the whole process. With no flag, what it holds and most of what the machine can give."""
+    if max_memory is not None:
+        return parse_size(max_memory)
+    free = available_memory()
+    return None if free is None else int(0.85 * free) + resident_memory()
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    streamed: bool = False
+    group_size: int = 0  # in tokens or input values
+
+    def groups(self, batches: Iterable[list[Sample]]) -> Iterator[Group]:
+        group: Group = []
+        filled = 0
+        for batch in batches:
+            size = sum(map(sample_size, batch))
+            if group and filled + size > self.group_size:
+                yield group
+                group, filled = [], 0
+            group.append(batch)
+            filled += size
+        if group:
+            yield group
+
+
+def plan_memory(networks: Sequence[Architecture], max_memory: str | int | None, batch_size: int | None) -> MemoryPlan:
+    """For running each network in turn over a group of batches, and then all their heads side by side."""
+    limit, held = memory_limit(max_memory), resident_memory() + _SPARE_BYTES
+    if limit is None or held + whole_bytes(networks, batch_size) <= limit:
+        return MemoryPlan()
+    parts = [part for network in networks for _, part in network.children()]
+    heads = [network.head for network in networks if network.head]
+    at_once = max(
+        max(packed_bytes(part) + _loading_bytes(part) for part in parts),
+        sum(map(packed_bytes, heads)) + max(map(_loading_bytes, heads), default=0),
+    )
+    least = held + at_once + _working_bytes(networks[0], batch_size, "cpu")
+    if least > limit:
+        advice = "Raise --max-memory." if max_memory is not None else "Use a larger machine."
+        raise InputError(
+            f"Even one block of layers at a time needs about {format_size(least)}, and there is {format_size(limit)}. {advice}"
+        )
+    progress.note(f"The models do not fit in {format_size(limit)}, so they run one block of layers at a time.")
+    state_bytes = 4 * _widths(networks[0])[0] * len(networks) + 32
+    return MemoryPlan(True, min(int(0.8 * (limit - least)), _MOST_GROUP_BYTES) // state_bytes)

@@ -1,0 +1,58 @@
+"""One side of a comparison: something that turns inputs into outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from quantkit.architectures import Architecture
+from quantkit.backends import Backend, Tensor
+from quantkit.data import Inputs
+from quantkit.execution.machine import return_free_memory
+
+
+class Runner(Protocol):
+    """It must pickle, to reach a cluster's workers."""
+
+    def outputs(self, ops: Backend, batches: Sequence[Inputs], advance: Callable[[float], None]) -> list[Tensor]:
+        """What `Architecture.forward` gives for each batch. It may `advance` by shares of this work, 1 at most in all."""
+
+    def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
+        """The head on some rows of an output; with no head, the rows themselves."""
+
+    def rest(self) -> None:
+        """The outputs have been scored."""
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkRunner:
+    """`streamed`, it takes all batches through one block before it reads the next, and keeps no weights."""
+
+    network: Architecture
+    streamed: bool = False
+
+    def outputs(self, ops: Backend, batches: Sequence[Inputs], advance: Callable[[float], None]) -> list[Tensor]:
+        network = self.network
+        prepared = [network.prepare(ops, inputs) for inputs in batches]
+        if not self.streamed:
+            return [network.forward(ops, batch) for batch in prepared]
+        states = [network.begin(ops, batch) for batch in prepared]
+        for block in network.blocks:
+            self.rest()
+            for index, batch in enumerate(prepared):
+                states[index] = block.forward(ops, states[index], batch)
+                advance(1 / (len(prepared) * len(network.blocks)))
+        self.rest()
+        for index, batch in enumerate(prepared):
+            states[index] = network.finish(ops, states[index], batch)
+        self.rest()
+        return states
+
+    def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
+        return hidden if self.network.head is None else self.network.head.forward(ops, hidden)
+
+    def rest(self) -> None:
+        if self.streamed:
+            self.network.release()
+            return_free_memory()

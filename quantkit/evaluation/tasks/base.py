@@ -1,0 +1,63 @@
+"""What a task does: it says what to run, scores the two outputs, and sums the scores up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from quantkit.architectures import Traits
+from quantkit.backends import Backend, Tensor
+from quantkit.data import Inputs, Sample, collate
+from quantkit.evaluation.intervals import Estimate
+from quantkit.evaluation.metrics import Tally
+from quantkit.evaluation.runners import Runner
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One model's output for each of `Task.inputs`."""
+
+    tensors: list[Tensor]
+    runner: Runner
+
+
+@dataclass(frozen=True)
+class Scores:
+    samples: int  # the tokens or rows that were scored
+    original: dict[str, float]  # the float model's own figures, such as its perplexity
+    quantized: dict[str, float]
+    metrics: dict[str, Estimate]
+    sentence: str  # what they mean, to follow "The quantized model "
+    spread: dict[str, Any] = field(default_factory=dict)  # "metric", and a `Spread.histogram` of it
+    # The inputs that changed most. Each has "change" and "input" (text, or a path if "kind" is image or audio), may
+    # have the two predictions as "float" and "quantized", and for text, "tokens": a list of [piece, change].
+    changed: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Task:
+    """It must pickle, and so must its tallies. `folder` has the model's tokenizer."""
+
+    traits: Traits
+    folder: Path
+
+    metrics: ClassVar[tuple[str, ...]]  # all that it can report, the main error first
+    figures: ClassVar[tuple[str, ...]] = ()  # those that it reports for each model
+
+    def inputs(self, samples: Sequence[Sample]) -> list[Inputs]:
+        """The batches that both models run."""
+        return [collate([sample.inputs for sample in samples])]
+
+    def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Tally:
+        raise NotImplementedError
+
+    def summarize(self, tally: Tally) -> Scores:
+        raise NotImplementedError
+
+    def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
+        """For `quantkit run`: one input's output as JSON values, with "text" for people to read."""
+        raise NotImplementedError

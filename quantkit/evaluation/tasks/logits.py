@@ -1,0 +1,57 @@
+"""Comparing two models' logits, which exist for a tile of rows at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends import Backend
+from quantkit.backends.protocol import LogitComparison
+from quantkit.evaluation.intervals import Estimate
+from quantkit.evaluation.metrics import Mean, Spread, Tally
+from quantkit.evaluation.tasks.base import Outputs
+
+_TILE_LOGITS = {"cpu": 2**22, "cuda": 2**28}
+_FEWEST_ROWS = 32  # below this, reading the head's weights takes longer than the products
+
+
+def compare_rows(
+    ops: Backend, expected: Outputs, actual: Outputs, rows: np.ndarray, targets: np.ndarray, classes: int, part: int = 0
+) -> LogitComparison:
+    """The heads' logits on these rows, at least one, of output number `part`."""
+    tiles = math.ceil(len(rows) / max(_TILE_LOGITS[ops.device] // classes, _FEWEST_ROWS))
+    results = []
+    for tile, tile_targets in zip(np.array_split(rows, tiles), np.array_split(targets, tiles), strict=True):
+        index = ops.upload(tile)
+        p, q = (side.runner.logits(ops, ops.take_rows(side.tensors[part], index)) for side in (expected, actual))
+        results.append(ops.compare_logits(p, q, ops.upload(tile_targets)))
+        del p, q
+    return LogitComparison(*map(np.concatenate, zip(*results, strict=True)))
+
+
+def unit_means(values: np.ndarray, counts: np.ndarray) -> Mean:
+    """`counts` says how many consecutive values each unit has; none has zero."""
+    return Mean.of(np.add.reduceat(values.astype(np.float64), np.cumsum(counts) - counts), counts)
+
+
+def agreement_tally(compared: LogitComparison, counts: np.ndarray) -> Tally:
+    same = np.where(np.isnan(compared.kl), np.nan, compared.expected_top == compared.actual_top)
+    return {
+        "kl": unit_means(compared.kl, counts),
+        "spread": Spread.of(np.split(compared.kl, np.cumsum(counts)[:-1])),
+        "top1_agreement": unit_means(same, counts),
+    }
+
+
+def agreement_metrics(tally: Tally) -> dict[str, Estimate]:
+    return {
+        "kl": tally["kl"].estimate(),
+        "kl_p99": tally["spread"].quantile(0.99),
+        "top1_agreement": tally["top1_agreement"].share(),
+    }
+
+
+def kl_spread(tally: Tally) -> dict[str, Any]:
+    return {"metric": "kl", **tally["spread"].histogram()}

@@ -1,0 +1,55 @@
+"""How far each quantized weight lies from its float one. It needs no architecture and no data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.base import progress
+from quantkit.checkpoint import Checkpoint
+from quantkit.checkpoint.format import Quantized
+from quantkit.checkpoint.stored import Stored
+from quantkit.quant.matrices import restored_rows
+
+EXACT_DB = 200.0  # stands for no error at all, as JSON has no infinity
+
+
+def decibels(signal: float, noise: float) -> float:
+    if math.isnan(signal) or math.isnan(noise):
+        return math.nan
+    return min(10 * math.log10(max(signal / noise, 1e-20)), EXACT_DB) if noise else EXACT_DB
+
+
+@dataclass(frozen=True)
+class WeightError:
+    name: str
+    scheme: str
+    signal: float
+    noise: float
+    largest: float
+
+    def to_dict(self) -> dict[str, object]:
+        sqnr = decibels(self.signal, self.noise)
+        return {"name": self.name, "scheme": self.scheme, "weight_sqnr_db": sqnr, "max_error": self.largest}
+
+
+def weight_errors(original: Checkpoint, quantized: Checkpoint) -> Iterator[WeightError]:
+    tensors = {name: tensor for name, tensor in quantized.tensors.items() if isinstance(tensor, Quantized)}
+    with progress.track("Comparing weights", sum(tensor.nbytes for tensor in tensors.values())) as advance:
+        for name, tensor in tensors.items():
+            yield _error(name, original.stored[name], tensor)
+            advance(tensor.nbytes)
+
+
+def _error(name: str, original: Stored, tensor: Quantized) -> WeightError:
+    signal = noise = largest = 0.0
+    start = 0
+    for rows in restored_rows(tensor.load(mapped=True), tensor.plan, tensor.description.input_axis):
+        exact = original.read(start, rows.shape).astype(np.float64)
+        error = np.abs(exact - rows)
+        signal, noise = signal + float(np.square(exact).sum()), noise + float(np.square(error).sum())
+        largest, start = max(largest, float(error.max())), start + rows.size
+    return WeightError(name, str(tensor.scheme), signal, noise, largest)

@@ -1,0 +1,1 @@
+"""One result, many renderings. Each is made from a report's JSON form."""

@@ -1,0 +1,171 @@
+"""`quantkit eval`: the saved quantized model beside its float model, and the gate."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.architectures.registry import Factory
+from quantkit.backends import Backend, get_backend
+from quantkit.base import progress
+from quantkit.base.errors import check_keys, collecting_warnings, warn
+from quantkit.checkpoint import sidecars
+from quantkit.data import DataOptions, open_samples
+from quantkit.evaluation import gate
+from quantkit.evaluation.comparison import Scorer, batched, compare
+from quantkit.evaluation.float_cache import CachedRunner
+from quantkit.evaluation.intervals import Estimate
+from quantkit.evaluation.memory import MemoryPlan, plan_memory, whole_bytes
+from quantkit.evaluation.result import Report, figure_names
+from quantkit.evaluation.runners import NetworkRunner, Runner
+from quantkit.evaluation.tasks import TASKS, Task, task_for
+from quantkit.evaluation.weight_error import decibels, weight_errors
+from quantkit.execution import Executor, Inline
+from quantkit.version import __version__
+from quantkit.workflows.subjects import Pair, open_pair
+
+_FEW_SAMPLES = 200
+
+
+@dataclass(frozen=True)
+class Engine:
+    """How the work is run. None of it changes a figure, save the backend."""
+
+    backend: str | Backend = "auto"
+    threads: int | None = None
+    batch_size: int | None = None
+    max_memory: str | int | None = None
+    cache: bool = True
+    executor: Executor | None = None
+
+
+def evaluate(
+    model: str | Path | None = None,
+    *,
+    against: str | Path | None = None,
+    require: str | Iterable[str] = (),
+    revision: str | None = None,
+    config: str | Path | None = None,
+    architecture: str | Factory | None = None,
+    backend: str | Backend = "auto",
+    threads: int | None = None,
+    batch_size: int | None = None,
+    max_memory: str | int | None = None,
+    cache: bool = True,
+    **data_options: Any,
+) -> Report:
+    """Measure what quantizing cost. `data`, `limit`, `window` and the other data flags are keywords too."""
+    check_keys("evaluate", data_options, [field.name for field in fields(DataOptions)])
+    options = DataOptions(**data_options)
+    texts = [require] if isinstance(require, str) else list(require)
+    gate.parse_requirements(texts, metric_names(*TASKS.values()))
+    with collecting_warnings() as warnings:
+        pair = open_pair(model, against, revision, config, architecture, threads)
+        known = pair.original.known
+        requirements = gate.parse_requirements(
+            texts, metric_names(*([TASKS[known.traits.task]] if known else TASKS.values()))
+        )
+        # A user's own architecture may change with no trace in the cache's key.
+        engine = Engine(backend, threads, batch_size, max_memory, cache and architecture is None)
+        report = measure(pair, options, engine) if known else _weights_only(pair)
+    estimates, units = report.estimates(), report.data.get("units", 0)
+    checks = [gate.judge(requirement, estimates, units) for requirement in requirements]
+    return replace(report, checks=gate.finite_checks(report.metrics) + checks, warnings=warnings)
+
+
+def metric_names(*tasks: type[Task]) -> list[str]:
+    """What a requirement may name for these tasks."""
+    names = (name for task in tasks for name in (*task.metrics, "size_ratio", *figure_names(task.figures)))
+    return list(dict.fromkeys(names))
+
+
+def measure(pair: Pair, options: DataOptions, engine: Engine) -> Report:
+    original = pair.original.network
+    task = task_for(original.traits, pair.folder)
+    samples = open_samples(pair.folder, original.traits, options)
+    if options.data is None:
+        progress.note("No --data was given, so the built-in sample is used. Your own data tells you more.")
+    networks = [original, *([pair.network] if pair.network else [])]
+    ops = get_backend(engine.backend, engine.threads, whole_bytes(networks, engine.batch_size, "cuda"))
+    plan = plan_memory(networks, engine.max_memory, engine.batch_size) if ops.device == "cpu" else MemoryPlan()
+    expected: Runner = NetworkRunner(original, plan.streamed)
+    if engine.cache and ops.device == "cpu":
+        expected = CachedRunner(expected, _float_identity(pair))
+    actual = pair.runner or NetworkRunner(networks[-1], plan.streamed)
+    local = engine.executor is None or isinstance(engine.executor, Inline)
+    scorer = Scorer(task, expected, actual, ops if local else ops.name, engine.threads)
+    groups = plan.groups(batched(samples, engine.batch_size, ops.device))
+    tally = compare(scorer, groups, samples.estimated_count(), engine.executor)
+    scores, data = task.summarize(tally), samples.describe()
+
+    sizes, quantized_sizes, size_ratio = _sizes(pair)
+    if seen := tally["static_inputs"].value:
+        quantized_sizes |= {"clipped_values": tally["clipped"].value, "clipped_share": tally["clipped"].value / seen}
+    if scores.samples < _FEW_SAMPLES and original.traits.task == "causal-lm":
+        warn(f"Only {scores.samples} tokens were scored, which is too few to rely on.")
+    summary = f"At {size_ratio.value:.0%} of the size, the quantized model {scores.sentence}."
+    if gate.finite_checks(scores.metrics):
+        summary = "A model's outputs hold NaN or infinite values, so the two cannot be compared."
+    elif data.get("smoke_test"):
+        summary = f"A smoke test on synthetic data, not a measure of accuracy. {summary}"
+    return Report(
+        model=pair.name,
+        task=original.traits.task,
+        samples=scores.samples,
+        summary=summary,
+        original=sizes | scores.original,
+        quantized=quantized_sizes | scores.quantized | {"arithmetic": pair.arithmetic},
+        metrics=scores.metrics | {"size_ratio": size_ratio},
+        data=data,
+        recipe=pair.recipe,
+        environment=environment(ops),
+        spread=scores.spread,
+        changed=scores.changed,
+    )
+
+
+def environment(ops: Backend | None = None) -> dict[str, Any]:
+    ran = {"backend": ops.name, "kernels": ops.kernels, "threads": ops.threads} if ops else {}
+    versions = {"quantkit": __version__, "numpy": np.__version__, "python": platform.python_version()}
+    return {**ran, **versions, "platform": f"{platform.system()} {platform.machine()}"}
+
+
+def _float_identity(pair: Pair) -> str:
+    folder = pair.original.folder
+    return " ".join([pair.content_hash, *(sidecars.checksum(folder / name) for name in sidecars.sidecars(folder))])
+
+
+def _sizes(pair: Pair) -> tuple[dict[str, Any], dict[str, Any], Estimate]:
+    checkpoint = pair.original.checkpoint
+    stored = checkpoint.weight_count
+    distinct = stored - sum(int(np.prod(checkpoint.tensors[name].shape)) for name in pair.original.copies)
+    return (
+        {"bytes": checkpoint.nbytes, "bits_per_weight": 8 * checkpoint.nbytes / max(stored, 1)},
+        {"bytes": pair.nbytes, "bits_per_weight": 8 * pair.nbytes / max(distinct, 1)},
+        Estimate.exact(pair.nbytes / checkpoint.nbytes),
+    )
+
+
+def _weights_only(pair: Pair) -> Report:
+    assert pair.checkpoint is not None
+    errors = list(weight_errors(pair.original.checkpoint, pair.checkpoint))
+    overall = decibels(sum(error.signal for error in errors), sum(error.noise for error in errors))
+    sizes, quantized_sizes, size_ratio = _sizes(pair)
+    return Report(
+        model=pair.name,
+        task="weights",
+        samples=0,
+        summary=f"accuracy not measured: the model cannot be run, as {pair.original.why_unknown}. "
+        + pair.original.ways_on(),
+        original=sizes,
+        quantized=quantized_sizes,
+        metrics={"weight_sqnr_db": Estimate.exact(overall), "size_ratio": size_ratio},
+        recipe=pair.recipe,
+        environment=environment(),
+        layers=[error.to_dict() for error in errors],
+    )

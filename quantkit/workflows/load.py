@@ -1,0 +1,53 @@
+"""Loading a model to run it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from quantkit.architectures.build import Built, build
+from quantkit.architectures.model import Model
+from quantkit.architectures.registry import Factory
+from quantkit.backends import Backend, get_backend
+from quantkit.base.errors import InputError
+from quantkit.base.units import format_size
+from quantkit.checkpoint import open_checkpoint
+from quantkit.evaluation.memory import memory_limit, packed_bytes, whole_bytes
+
+
+def load(
+    model: str | Path,
+    backend: str | Backend = "auto",
+    threads: int | None = None,
+    *,
+    revision: str | None = None,
+    config: str | Path | None = None,
+    architecture: str | Factory | None = None,
+) -> Model:
+    """A float or quantized model, ready to call. A quantized one's checksums are verified first."""
+    return ready(open_model(model, revision, config, architecture), backend, threads)
+
+
+def open_model(
+    model: str | Path, revision: str | None, config: str | Path | None, architecture: str | Factory | None
+) -> Built:
+    """A float model, or one that quantkit quantized."""
+    checkpoint = open_checkpoint(model, revision, config)
+    if sign := checkpoint.foreign_quantization():
+        raise InputError(
+            f"{checkpoint.location.weights}: quantized by another tool ({sign}). "
+            "`quantkit eval MODEL --against FLOAT` can measure it."
+        )
+    return build(checkpoint, architecture)
+
+
+def ready(built: Built, backend: str | Backend, threads: int | None) -> Model:
+    network = built.network
+    ops = get_backend(backend, threads, whole_bytes([network], device="cuda"))
+    limit = memory_limit(None)
+    if ops.device == "cpu" and limit is not None and packed_bytes(network) > limit:
+        raise InputError(
+            f"{built.checkpoint.location.weights}: needs about {format_size(packed_bytes(network))} of memory to run, "
+            f"and there is {format_size(limit)}. `quantize` and `eval` work on it all the same."
+        )
+    built.checkpoint.verify(ops.threads)
+    return Model(network, ops)

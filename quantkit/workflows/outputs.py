@@ -1,0 +1,93 @@
+"""Where a quantized model goes, and finding one when the user names none."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quantkit.architectures.build import Built
+from quantkit.base import atomic
+from quantkit.base.errors import InputError
+from quantkit.checkpoint import Checkpoint, sidecars
+from quantkit.checkpoint.container import read_header
+from quantkit.checkpoint.format import MANIFEST_KEY, SEAL_KEY, Record
+from quantkit.checkpoint.locate import QUANTIZED_STEM
+from quantkit.checkpoint.origin import origin_of
+from quantkit.checkpoint.writer import Entry, write_model
+from quantkit.execution import Executor
+from quantkit.version import __version__
+
+_SUFFIX = ".safetensors"
+
+
+def _is_lone(output: Path) -> bool:
+    return output.suffix.lower() == _SUFFIX
+
+
+def is_quantized_file(path: Path) -> bool:
+    with contextlib.suppress(InputError):
+        return not read_header(path).metadata.keys().isdisjoint((MANIFEST_KEY, SEAL_KEY))
+    return False
+
+
+def choose_output(checkpoint: Checkpoint, output: str | Path | None, bits: int, force: bool) -> Path:
+    """The path to write, refused now if writing it later would destroy something."""
+    location = checkpoint.location
+    path = Path(f"{location.name}-int{bits}") if output is None else Path(output).expanduser()
+    inputs = [*checkpoint.files, *([location.folder] if location.folder else [])]
+    atomic.check_output(path, inputs, force, is_quantized_file if _is_lone(path) else None)
+    return path
+
+
+def save_quantized(
+    built: Built,
+    output: Path,
+    entries: Mapping[str, Entry],
+    recipe: dict[str, Any],
+    notes: dict[str, Any],
+    executor: Executor,
+) -> None:
+    """Write the model, with `entries` in place of its tensors of those names. Of a tied pair, one is kept."""
+    checkpoint, lone = built.checkpoint, _is_lone(output)
+    folder = checkpoint.location.folder
+    kept = {name: Entry(tensor) for name, tensor in checkpoint.stored.items()} | dict(entries)
+    kept = {name: entry for name, entry in kept.items() if name not in built.copies}
+    record = Record(
+        source=origin_of(checkpoint.location, output.resolve().parent if lone else output, lone),
+        recipe=recipe,
+        files={name: sidecars.checksum(folder / name) for name in sidecars.sidecars(folder)} if folder else {},
+        tied=built.copies,
+        notes={"written_by": f"quantkit {__version__}", "borrowed_config": checkpoint.location.borrowed, **notes},
+    )
+    if lone:
+        with atomic.staged_file(output) as staged:
+            write_model(staged, kept, record, checkpoint.stored, executor)
+        return
+    with atomic.staged_folder(output) as staged:
+        sidecars.copy_sidecars(folder, staged)
+        write_model(staged / (QUANTIZED_STEM + _SUFFIX), kept, record, checkpoint.stored, executor, sharded=True)
+
+
+def the_quantized_model(given: str | Path | None) -> str | Path:
+    """The model that the user named, or else the only one in the current folder."""
+    if given is not None:
+        return given
+
+    def holds_one(path: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return any((path / f"{QUANTIZED_STEM}{_SUFFIX}{end}").is_file() for end in ("", ".index.json"))
+        return False
+
+    if holds_one(Path()):
+        return Path()
+    visible = sorted(path for path in Path().iterdir() if not path.name.startswith("."))
+    found = [path for path in visible if holds_one(path) or (_is_lone(path) and is_quantized_file(path))]
+    if not found:
+        raise InputError(
+            "There is no quantized model in this folder. Name one, or run `quantkit quantize MODEL` first."
+        )
+    if len(found) > 1:
+        raise InputError(f"There are several quantized models here: {', '.join(map(str, found))}. Name one.")
+    return found[0]

@@ -1,0 +1,82 @@
+"""`quantkit run`: one input through one model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.architectures.generation import Sampling, decode
+from quantkit.architectures.model import Model
+from quantkit.architectures.registry import Factory
+from quantkit.base import limits
+from quantkit.base.documents import read_text
+from quantkit.base.errors import InputError, check_count
+from quantkit.data import collate, load_tokenizer, prompt_tokens, single_input
+from quantkit.evaluation.result import json_ready
+from quantkit.evaluation.tasks import task_for
+from quantkit.workflows.evaluate import environment
+from quantkit.workflows.load import open_model, ready
+
+_USUAL_NEW_TOKENS = 128
+
+
+def run(
+    model: str | Path,
+    prompt: str | None = None,
+    *,
+    file: str | Path | None = None,
+    chat: bool = False,
+    max_new_tokens: int | None = None,
+    temperature: float = 0.0,
+    seed: int = 0,
+    revision: str | None = None,
+    config: str | Path | None = None,
+    architecture: str | Factory | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+    on_text: Callable[[str], None] = lambda text: None,
+) -> dict[str, Any]:
+    """The model's answer as JSON values. `on_text` gets its "text", in pieces as they come."""
+    if (prompt is None) == (file is None):
+        raise InputError("Give either --prompt TEXT or --input FILE.")
+    path, sampling = None if file is None else Path(file), Sampling(temperature, seed)
+    built = open_model(model, revision, config, architecture)
+    loaded, traits, folder = ready(built, backend, threads), built.network.traits, built.folder
+    if traits.task == "causal-lm":
+        ids = prompt_tokens(folder, read_text(path, limits.LINE_BYTES) if path else str(prompt), chat)
+        result = _continue(folder, loaded, ids, max_new_tokens, sampling, on_text)
+    elif chat:
+        raise InputError(f"--chat is for language models, and this model's task is {traits.task}.")
+    else:
+        inputs = single_input(folder, traits, prompt, path)
+        result = task_for(traits, folder).predict(inputs, loaded(**collate([inputs]))[0])
+        on_text(result["text"])
+    return dict(json_ready({"task": traits.task, **result, "environment": environment(loaded.backend)}))
+
+
+def _continue(
+    folder: Path,
+    model: Model,
+    prompt: list[int],
+    count: int | None,
+    sampling: Sampling,
+    on_text: Callable[[str], None],
+) -> dict[str, Any]:
+    traits, tokenizer = model.network.traits, load_tokenizer(folder)
+    if count is None:
+        count = max(min(_USUAL_NEW_TOKENS, (traits.max_tokens or 2**31) - len(prompt) + 1), 1)
+    check_count("--max-new-tokens", count, low=0, high=2**20)
+    # Some tokenizers drop a text's first space, so the new ids are decoded after the prompt's last ones.
+    context = prompt[-4:]
+    skipped, new, shown = len(tokenizer.decode(context)), [], ""
+    for ids in decode(model.network, model.backend, {"input_ids": np.array([prompt])}, count, True, sampling):
+        new.append(int(ids[0]))
+        whole = tokenizer.decode(context + new)[skipped:].rstrip("\N{REPLACEMENT CHARACTER}")  # half a character waits
+        on_text(whole[len(shown) :])
+        shown = max(shown, whole, key=len)
+    text = tokenizer.decode(context + new)[skipped:]
+    on_text(text[len(shown) :])
+    return {"text": text, "tokens": new, "prompt_tokens": len(prompt)}
