@@ -8,7 +8,8 @@ namespace qk {
 namespace {
 
 Tensor checked_matrix(Tensor values) {
-  require(values.rank() == 2 && values.size() > 0, "A weight must be a matrix with values, not shape ", values.shape, ".");
+  require(values.rank() == 2 && values.size() > 0, "A weight must be a matrix with values, not shape ", values.shape,
+          ".");
   return values;
 }
 

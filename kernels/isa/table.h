@@ -91,7 +91,7 @@ struct RowNorm {
   double eps;
 };
 
-// One step of a running softmax over a group's scores, which lie as [key panel][12][2 * lanes].
+// One step of a running softmax, in base 2, over a group's scores, which lie as [key panel][12][2 * lanes].
 struct SoftmaxStep {
   const float* scores;
   int64_t key_panels;
@@ -105,7 +105,7 @@ struct SoftmaxStep {
 
 struct Divergence {
   double kl;
-  double expected_log_total;  // log of the sum of exp(logit)
+  double expected_log_total;  // log of the sum of exp(logit - peak)
   double actual_log_total;
 };
 
@@ -125,7 +125,7 @@ struct FloatKernels {
   void (*softmax_step)(const SoftmaxStep&);
   // The first index of the largest value, or of a NaN.
   int64_t (*argmax)(const float* x, int64_t count);
-  // All NaN but for finite rows. The peaks are the rows' largest values; `scratch` holds 2 * (count + lanes) floats.
+  // NaN where a row is not finite. The peaks are the rows' largest values; `scratch` holds 2 * (count + lanes) floats.
   Divergence (*divergence)(const float* expected, const float* actual, int64_t count, float expected_peak,
                            float actual_peak, float* scratch);
 };

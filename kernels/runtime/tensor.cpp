@@ -10,7 +10,8 @@ struct Traits {
   int64_t bytes;
 };
 
-constexpr Traits kTraits[] = {{"float32", 4}, {"int32", 4}, {"float64", 8}, {"float16", 2}, {"bfloat16", 2}, {"int8", 1}};
+constexpr Traits kTraits[] = {{"float32", 4}, {"int32", 4},    {"float64", 8},
+                              {"float16", 2}, {"bfloat16", 2}, {"int8", 1}};
 
 }  // namespace
 

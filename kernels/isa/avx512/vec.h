@@ -30,7 +30,9 @@ QK_INLINE void store(int32_t* to, Ints x) { _mm512_storeu_si512(to, x.v); }
 QK_INLINE void store(int16_t* to, Ints x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtepi32_epi16(x.v));
 }
-QK_INLINE void store(int8_t* to, Ints x) { _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(x.v)); }
+QK_INLINE void store(int8_t* to, Ints x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(x.v));
+}
 
 QK_INLINE Floats splat(float x) { return {_mm512_set1_ps(x)}; }
 QK_INLINE Ints splat(int32_t x) { return {_mm512_set1_epi32(x)}; }

@@ -1,5 +1,50 @@
-"""The backend of C++ kernels."""
+"""The backend of C++ kernels. This package imports where they were not built, and then says why."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from pathlib import Path
+
+from quantkit.backends.protocol import Backend
+from quantkit.base.errors import InputError, brief
+
+_EXTENSION = "quantkit._native"
 
 
 def unavailable() -> str | None:
-    return "this install has no compiled kernels"
+    try:
+        importlib.import_module(_EXTENSION)
+    except ModuleNotFoundError:
+        note = Path(__file__).with_name("not_built.txt")
+        if note.exists():
+            return f"{note.read_text()} when quantkit was installed; mend that and install it again"
+        return 'the kernels are not built; in the quantkit checkout, run: pip install -e "."'
+    except ImportError as error:
+        return f"the compiled kernels do not load ({error})"
+    return None
+
+
+def kernel_sets() -> list[str]:
+    """Those that this CPU can run, slowest first."""
+    return [] if unavailable() else importlib.import_module(_EXTENSION).kernel_sets()
+
+
+def create(threads: int, kernels: str | None = None) -> Backend:
+    """The shared backend for a kernel set: the one given, the one that QUANTKIT_ISA names, or the fastest."""
+    if reason := unavailable():
+        raise InputError(f"The native backend cannot run: {reason}.")
+    runnable = kernel_sets()
+    chosen = kernels or os.environ.get("QUANTKIT_ISA", "").strip().lower() or runnable[-1]
+    if chosen not in runnable:
+        source = "The kernel set" if kernels else "QUANTKIT_ISA"
+        raise InputError(f"{source} is {brief(chosen)}, but this CPU runs only these: {', '.join(runnable)}.")
+    return _shared(threads, chosen)
+
+
+@functools.cache
+def _shared(threads: int, kernels: str) -> Backend:
+    from quantkit.backends.native.backend import NativeBackend
+
+    return NativeBackend(threads, kernels)

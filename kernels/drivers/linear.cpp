@@ -1,0 +1,63 @@
+#include "drivers/linear.h"
+
+#include <algorithm>
+
+namespace qk {
+namespace {
+
+// The last task of a thread is then short enough that the others hardly wait for it.
+constexpr int64_t kTasksPerThread = 16;
+// Under this many bytes of weights times groups, a task is not worth handing out.
+constexpr int64_t kLeastTaskBytes = 16 << 10;
+constexpr int64_t kMostTaskPanels = 16;
+// Up to this many values are rounded faster than another thread could be told of them.
+constexpr int64_t kLeastFillValues = 4 << 10;
+
+void fill_groups(Pool& pool, const Matrix& matrix, const float* x, int64_t rows, uint8_t* groups) {
+  const int64_t width = matrix.inputs();
+  pool.run_ranges(rows, round_up(ceil_div(kLeastFillValues, width), kGroupRows), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      matrix.fill_row(x + row * width, groups + row / kGroupRows * matrix.group_bytes(), int(row % kGroupRows));
+    }
+  });
+}
+
+// A task is a band of rows times a run of panels. Bands come first, so a thread mostly meets rows that it rounded.
+void multiply_groups(Pool& pool, const Matrix& matrix, const uint8_t* groups, int64_t rows, const Destination& whole) {
+  const int64_t count = ceil_div(rows, kGroupRows), panels = matrix.panels();
+  int64_t bands = ceil_div(count, matrix.cached_groups());
+  if (bands > 1 && round_up(bands, pool.threads()) * 4 <= count) bands = round_up(bands, pool.threads());
+  const int64_t least = ceil_div(kLeastTaskBytes, matrix.panel_bytes() * (count / bands));
+  const int64_t task_panels =
+      std::max(least, std::min(bands * panels / (kTasksPerThread * pool.threads()), kMostTaskPanels));
+  const int64_t runs = ceil_div(panels, task_panels);
+  pool.run(bands * runs, [&](int64_t task) {
+    const int64_t band = task / runs, run = task % runs;
+    const int64_t first_group = band * count / bands, first_row = first_group * kGroupRows;
+    const int64_t end_row = std::min(rows, (band + 1) * count / bands * kGroupRows);
+    Destination part = whole;
+    part.out += first_row * part.stride;
+    if (part.residual) part.residual += first_row * part.stride;
+    matrix.multiply(groups + first_group * matrix.group_bytes(), end_row - first_row, run * panels / runs,
+                    (run + 1) * panels / runs, part);
+  });
+}
+
+}  // namespace
+
+Tensor linear(const Engine& engine, const Tensor& x, std::shared_ptr<const Matrix> matrix, Activation activation,
+              const OptionalTensor& residual) {
+  const int64_t rows = x.expect_rows(matrix->inputs()).shape[0];
+  require(!residual || !matrix->gated(), "A gated layer takes no residual.");
+  if (residual) residual->expect(Dtype::f32, {rows, matrix->outputs()});
+  const Tensor y = Tensor::empty({rows, matrix->outputs()});
+  if (rows == 0) return y;
+  engine.submit([=](Pool& pool) {
+    const Buffer groups = transient_buffer(checked_product({ceil_div(rows, kGroupRows), matrix->group_bytes()}));
+    fill_groups(pool, *matrix, x.floats(), rows, groups.get());
+    multiply_groups(pool, *matrix, groups.get(), rows, {y.floats(), floats_or_null(residual), y.shape[1], activation});
+  });
+  return y;
+}
+
+}  // namespace qk

@@ -1,0 +1,185 @@
+#include "drivers/matrix.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace qk {
+namespace {
+
+// Longer rows are taken in slabs of this many bytes a group, so that several groups fit in the cache.
+constexpr int64_t kSlabBytes = 48 << 10;
+// Half of the smallest second-level cache of current server cores, less a panel.
+constexpr int64_t kCachedInputBytes = 384 << 10;
+constexpr int64_t kMostCachedGroups = 16;
+// Memory's latency times the bandwidth of one core, with some to spare.
+constexpr int64_t kStreamAhead = 3 << 10;
+
+int bits_of(Storage storage) {
+  constexpr int kBits[kStorages] = {32, 16, 16, 8, 4};
+  return kBits[int(storage)];
+}
+
+// Prefetching past the end of a buffer is harmless, but pointer arithmetic there is not defined.
+const uint8_t* beyond(const uint8_t* data, int64_t bytes) {
+  return reinterpret_cast<const uint8_t*>(reinterpret_cast<std::uintptr_t>(data) + bytes);
+}
+
+}  // namespace
+
+Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTensor& bias, InputPlan plan, bool gated)
+    : floats_(*engine.kernels().floats),
+      integers_(!plan.rounded                      ? nullptr
+                : weights.storage == Storage::int4 ? engine.kernels().int4
+                                                   : engine.kernels().int8),
+      transforms_(std::move(plan.transforms)),
+      storage_(weights.storage),
+      gated_(gated),
+      half_scales_(weights.quantized() && weights.scales.dtype == Dtype::f16),
+      zero_points_(weights.zero_points.has_value()),
+      inputs_(weights.width()),
+      outputs_(weights.rows() / (gated ? 2 : 1)),
+      block_(weights.quantized() ? weights.block : kChunk) {
+  const bool affine_inputs = plan.rounded && plan.affine, affine = affine_inputs || zero_points_;
+  require(weights.quantized() || !plan.rounded, "A float weight takes float inputs.");
+  require(!gated || weights.rows() % 2 == 0, "A gated layer needs an even number of outputs.");
+  require(!affine_inputs || weights.blocks() == 1, "Affine activations need weights with one scale per channel.");
+  require(-128 <= plan.zero_point && plan.zero_point <= 127, "An input's zero point must fit in 8 bits.");
+  for (const Transform& transform : transforms_) transform.check_width(inputs_);
+  if (bias) bias->expect(Dtype::f32, {weights.rows()});
+
+  const int64_t span = round_up(block_, kChunk);
+  const bool biased = half_scales_ && !affine && span * 127 * 128 < 1 << 22;
+  rounding_ = {
+      .blocks = ceil_div(inputs_, block_),
+      .span = span,
+      .header_bytes = !integers_ ? 0 : int(affine ? sizeof(BlockHeader) : offsetof(BlockHeader, sum)),
+      .offset = integers_ ? integers_->offset : 1 << (weights.quantized() ? bits_of(storage_) - 1 : 0),
+      .start_bias = biased ? kFloatBias : 0,
+      .affine = affine_inputs,
+      .fixed = plan.scale.has_value(),
+      .scale = plan.scale.value_or(0),
+      .zero_point = plan.zero_point,
+  };
+  const int scale_bytes = !weights.quantized() ? 0 : (half_scales_ ? 2 : 4) + (zero_points_ ? 2 : 0);
+  panel_block_bytes_ = panel_width() * (scale_bytes + span * bits_of(storage_) / 8);
+  group_block_bytes_ = rounding_.header_bytes + span * kGroupRows * (integers_ ? integers_->code_bytes : 4);
+
+  panels_ = lasting_buffer(checked_product({panels(), panel_bytes()}));
+  bias_.resize(panels() * panel_width());
+  if (affine_inputs) column_sums_.resize(bias_.size());
+  engine.pool().run_ranges(panels(), (64 << 10) / panel_bytes(), [&](int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; ++panel) pack_panel(weights, floats_or_null(bias), panel);
+  });
+}
+
+// Slabs depend on the layer alone, so a row's result does not depend on the rows beside it.
+int64_t Matrix::slab_blocks() const { return ceil_div(rounding_.blocks, ceil_div(group_bytes(), kSlabBytes)); }
+
+int64_t Matrix::cached_groups() const {
+  return std::clamp<int64_t>(kCachedInputBytes / (slab_blocks() * group_block_bytes_), 4, kMostCachedGroups);
+}
+
+void Matrix::fill_row(const float* x, uint8_t* group, int row) const {
+  thread_local Scratch transformed_room, padded_room;
+  if (!transforms_.empty()) {
+    float* transformed = transformed_room.get<float>(inputs_);
+    for (const Transform& transform : transforms_)
+      transform.apply(floats_, std::exchange(x, transformed), transformed, inputs_);
+  }
+  const int64_t padded_inputs = rounding_.blocks * rounding_.span;
+  if (padded_inputs != inputs_) {
+    float* padded = padded_room.get<float>(padded_inputs);
+    std::fill_n(padded, padded_inputs, 0.0f);
+    const int64_t piece = block_ == rounding_.span ? inputs_ : block_;
+    for (int64_t from = 0, to = 0; from < inputs_; from += piece, to += rounding_.span) {
+      std::copy_n(x + from, std::min(piece, inputs_ - from), padded + to);
+    }
+    x = padded;
+  }
+  if (integers_) return integers_->round_row(rounding_, x, group, row);
+  float* out = reinterpret_cast<float*>(group) + row * kChunk;
+  for (int64_t at = 0; at < padded_inputs; at += kChunk) std::memcpy(out + at * kGroupRows, x + at, kChunk * sizeof *x);
+}
+
+void Matrix::multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, int64_t end_panel,
+                      const Destination& destination) const {
+  thread_local Scratch sums_room;
+  const int64_t slab = slab_blocks(), blocks = rounding_.blocks;
+  // Over several slabs, every group and panel keeps its own sums.
+  const int64_t panel_sums = slab < blocks ? round_up(rows, kGroupRows) * panel_width() : 0;
+  float* sums =
+      sums_room.get<float>(std::max<int64_t>((end_panel - first_panel) * panel_sums, kGroupRows * panel_width()));
+  for (int64_t first = 0; first < blocks; first += slab) {
+    for (int64_t panel = first_panel; panel < end_panel; ++panel) {
+      const uint8_t* weights = panels_.get() + panel * panel_bytes() + first * panel_block_bytes_;
+      const bool last_slab = first + slab >= blocks, turning = panel + 1 == end_panel;
+      // Next come this slab of the next panel, the next slab of the first panel, or the next caller's first panel.
+      int64_t next = panel_bytes();
+      if (turning)
+        next = last_slab ? next - first * panel_block_bytes_ : (first_panel - panel) * next + slab * panel_block_bytes_;
+      const Tile tile{
+          .inputs = groups + first * group_block_bytes_,
+          .weights = weights,
+          .sums = sums + (panel - first_panel) * panel_sums,
+          .blocks = std::min(slab, blocks - first),
+          .span = rounding_.span,
+          .accumulate = first > 0,
+          .half_scales = half_scales_,
+          .zero_points = zero_points_,
+          .biased = rounding_.start_bias != 0,
+          .header_bytes = rounding_.header_bytes,
+          .column_sums = column_sums_.empty() ? nullptr : &column_sums_[panel * panel_width()],
+          .ahead = beyond(weights, next),
+          .ahead_lines = 0,
+      };
+      multiply_slab(tile, rows, panel, last_slab ? &destination : nullptr);
+    }
+  }
+}
+
+void Matrix::multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destination* destination) const {
+  thread_local Scratch wide_room;
+  const int64_t chunks = tile.blocks * tile.span / kChunk, groups = ceil_div(rows, kGroupRows);
+  const bool own_sums = tile.accumulate || !destination;
+  TileKernel kernel = integers_ ? integers_->tile : floats_.tile[int(storage_)];
+
+  // The groups share out the fetching of the next weights, so that memory and arithmetic overlap throughout.
+  int64_t unfetched = ceil_div(tile.blocks * panel_block_bytes_, kCacheLine * chunks);
+  const int64_t lines = ceil_div(unfetched, groups);
+  if (!integers_ && storage_ != Storage::f32 && rows > kDirectRows) {
+    float* wide = wide_room.get<float>(chunks * kChunk * panel_width());
+    floats_.widen[int(storage_)](tile, wide);
+    tile.weights = reinterpret_cast<const uint8_t*>(wide);
+    kernel = floats_.tile[int(Storage::f32)];
+  } else if (groups == 1) {
+    tile.ahead = beyond(tile.weights, kStreamAhead);
+  }
+
+  const int64_t column = panel * panel_outputs();
+  for (int64_t row = 0; row < rows; row += kGroupRows) {
+    const int height = int(std::min<int64_t>(kGroupRows, rows - row));
+    tile.ahead_lines = int(std::min(lines, unfetched));
+    kernel(tile, height);
+    if (destination) {
+      const int64_t at = row * destination->stride + column;
+      floats_.finish({
+          .sums = tile.sums,
+          .bias = &bias_[panel * panel_width()],
+          .residual = destination->residual ? destination->residual + at : nullptr,
+          .out = destination->out + at,
+          .stride = destination->stride,
+          .rows = height,
+          .columns = int(std::min<int64_t>(panel_outputs(), outputs_ - column)),
+          .activation = destination->activation,
+          .gated = gated_,
+      });
+    }
+    unfetched -= tile.ahead_lines;
+    tile.ahead = beyond(tile.ahead, tile.ahead_lines * chunks * kCacheLine);
+    tile.inputs = beyond(tile.inputs, group_bytes());
+    if (own_sums) tile.sums += kGroupRows * panel_width();
+  }
+}
+
+}  // namespace qk

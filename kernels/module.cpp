@@ -1,0 +1,173 @@
+// The Python face of the kernels: quantkit._native. The drivers check every argument, so nothing here need be trusted.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "drivers/attention.h"
+#include "drivers/linear.h"
+#include "drivers/logits.h"
+#include "drivers/rows.h"
+#include "isa/dispatch.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace qk {
+namespace {
+
+// From the buffer protocol's letters. 'l' is 32 bits wide on Windows alone.
+std::optional<Dtype> dtype_of(const Py_buffer& view) {
+  constexpr std::pair<const char*, Dtype> kFormats[] = {{"f", Dtype::f32}, {"i", Dtype::i32},  {"l", Dtype::i32},
+                                                        {"e", Dtype::f16}, {"H", Dtype::bf16}, {"b", Dtype::i8}};
+  const char* letters = view.format ? view.format + std::strspn(view.format, "@=<") : "";
+  for (const auto& [format, dtype] : kFormats) {
+    if (!std::strcmp(letters, format) && view.itemsize == item_bytes(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+// Never a converted copy, since a recording must see what is later written to the array.
+std::optional<Tensor> borrow(PyObject* array) {
+  auto fresh = std::make_unique<Py_buffer>();
+  if (PyObject_GetBuffer(array, fresh.get(), PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const std::shared_ptr<Py_buffer> view(fresh.release(), [](Py_buffer* held) {
+    if (nb::is_alive()) {
+      const nb::gil_scoped_acquire gil;
+      PyBuffer_Release(held);
+    }
+    delete held;
+  });
+  const std::optional<Dtype> dtype = dtype_of(*view);
+  if (!dtype || reinterpret_cast<std::uintptr_t>(view->buf) % view->itemsize) return std::nullopt;
+  return Tensor{{view, view->buf}, *dtype, Shape(view->shape, view->shape + view->ndim)};
+}
+
+nb::object to_numpy(const Tensor& tensor) {
+  const nb::capsule owner(new std::shared_ptr<void>(tensor.data),
+                          [](void* held) noexcept { delete static_cast<std::shared_ptr<void>*>(held); });
+  const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  const auto code = tensor.dtype == Dtype::i32 || tensor.dtype == Dtype::i8 ? nb::dlpack::dtype_code::Int
+                                                                            : nb::dlpack::dtype_code::Float;
+  const nb::dlpack::dtype dtype{uint8_t(code), uint8_t(8 * item_bytes(tensor.dtype)), 1};
+  return nb::ndarray<nb::numpy>(tensor.data.get(), shape.size(), shape.data(), owner, nullptr, dtype).cast();
+}
+
+void check_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+// Other Python threads run during a call, and Ctrl-C can end it.
+class WithoutGil {
+ public:
+  // Taking the GIL back unwinds a daemon thread where the interpreter is exiting.
+  ~WithoutGil() noexcept(false) { PyEval_RestoreThread(state_); }
+
+ private:
+  InterruptScope interrupts_{check_signals};
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+void translate(const std::exception_ptr& error, void*) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const BadInput& bad) {
+    PyErr_SetString(nb::module_::import_("quantkit.base.errors").attr("InputError").ptr(), bad.what());
+  }
+}
+
+// The names are the protocol's.
+template <class Enum>
+void bind_enum(nb::module_& module, const char* name, std::initializer_list<const char*> names) {
+  nb::enum_<Enum> bound(module, name);
+  int value = 0;
+  for (const char* member : names) bound.value(member, Enum(value++));
+}
+
+}  // namespace
+}  // namespace qk
+
+template <>
+struct nanobind::detail::type_caster<qk::Tensor> {
+  NB_TYPE_CASTER(qk::Tensor, const_name("numpy.ndarray"))
+
+  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
+    std::optional<qk::Tensor> borrowed = qk::borrow(source.ptr());
+    if (borrowed) value = std::move(*borrowed);
+    return borrowed.has_value();
+  }
+
+  static handle from_cpp(const qk::Tensor& tensor, rv_policy, cleanup_list*) noexcept {
+    try {
+      return qk::to_numpy(tensor).release();
+    } catch (const std::exception&) {
+      return PyErr_NoMemory();
+    }
+  }
+};
+
+NB_MODULE(_native, module) {
+  using namespace qk;
+  using std::optional;
+  const nb::call_guard<WithoutGil> without_gil;
+  nb::set_leak_warnings(false);  // shared backends live until the process ends
+  nb::register_exception_translator(translate);
+
+  bind_enum<Activation>(module, "Activation", {"none", "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid"});
+  bind_enum<NormKind>(module, "NormKind", {"layer", "rms", "l2"});
+  bind_enum<TokenPooling>(module, "TokenPooling", {"first", "last", "mean", "max", "mean_sqrt_len", "weighted_mean"});
+
+  nb::class_<Weights>(module, "Weights")
+      .def(nb::init<Tensor>())
+      .def(nb::init<Tensor, Tensor, OptionalTensor, int64_t, int>(), "codes"_a, "scales"_a, "zero_points"_a.none(),
+           "block"_a, "bits"_a);
+  nb::class_<Transform>(module, "Transform").def(nb::init<OptionalTensor, int>(), "multipliers"_a.none(), "rotation"_a);
+  nb::class_<InputPlan>(module, "InputPlan")
+      .def(nb::init<std::vector<Transform>, bool, bool, optional<float>, int32_t>(), "transforms"_a, "rounded"_a,
+           "affine"_a, "scale"_a.none(), "zero_point"_a);
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<const Engine&, const Weights&, const OptionalTensor&, InputPlan, bool>(), "engine"_a, "weights"_a,
+           "bias"_a.none(), "plan"_a, "gated"_a, without_gil);
+  nb::class_<Table>(module, "Table").def(nb::init<Weights, std::vector<Transform>>());
+  nb::class_<Norm>(module, "Norm")
+      .def(nb::init<NormKind, OptionalTensor, OptionalTensor, double>(), "kind"_a, "weight"_a.none(), "bias"_a.none(),
+           "eps"_a);
+  nb::class_<Attention>(module, "Attention")
+      .def(nb::init<int64_t, int64_t, int64_t, double, bool, optional<int64_t>, OptionalTensor, double, optional<Norm>,
+                    optional<Norm>, OptionalTensor>(),
+           "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "causal"_a, "window"_a.none(), "frequencies"_a.none(),
+           "rotary_gain"_a, "query_norm"_a.none(), "key_norm"_a.none(), "relative_bias"_a.none());
+  nb::class_<KvCache>(module, "KvCache").def(nb::init<const Engine&, const Attention&, int64_t, int64_t>());
+
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<const std::string&, int>())
+      .def("linear", linear, "x"_a, "matrix"_a, "activation"_a, "residual"_a.none(), without_gil)
+      .def("embed", embed, without_gil)
+      .def("norm", norm, without_gil)
+      .def("attention", attention, "qkv"_a, "layer"_a, "offsets"_a, "positions"_a, "cache"_a.none(), without_gil)
+      .def("pool_tokens", pool_tokens, without_gil)
+      .def("activate", activate, without_gil)
+      .def("add", add, without_gil)
+      .def("multiply", multiply, without_gil)
+      .def("concat", concat, without_gil)
+      .def("take_rows", take_rows, without_gil)
+      .def("prepend_row", prepend_row, without_gil)
+      .def("argmax", argmax, without_gil)
+      .def("compare_logits", compare_logits, without_gil);
+
+  nb::class_<Recording>(module, "Recording").def("replay", &Recording::replay, without_gil);
+  module.def("record", [](const nb::callable& step) {
+    nb::object result;
+    Recording recording([&] { result = step(); });
+    return nb::make_tuple(std::move(recording), result);
+  });
+  module.def("kernel_sets", runnable_kernel_sets);
+}

@@ -1,0 +1,130 @@
+"""The protocol's operations, each one call into the extension. Tensors are NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from quantkit.backends import specs
+from quantkit.backends.checks import check_shape, host_tensor
+from quantkit.backends.native import layers
+from quantkit.backends.native.layers import extension
+from quantkit.backends.protocol import Cache, LogitComparison, Packed, Sequences
+from quantkit.backends.reference import ReferenceBackend
+from quantkit.base.errors import check_choice
+
+
+class NativeBackend:
+    name = "native"
+    device = "cpu"
+
+    def __init__(self, threads: int, kernels: str) -> None:
+        self.threads = threads
+        self.kernels = kernels
+        self._engine = extension.Engine(kernels, threads)
+        self._reference = ReferenceBackend(threads)
+
+    def upload(self, array: np.ndarray) -> np.ndarray:
+        return host_tensor(array)
+
+    def download(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def write(self, x: np.ndarray, array: np.ndarray) -> None:
+        check_shape(array, x.shape)
+        x[...] = array
+
+    def record(self, step: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
+        recording, result = extension.record(step)
+
+        def replay() -> np.ndarray:
+            recording.replay()
+            return result
+
+        return replay
+
+    def pack_linear(self, spec: specs.LinearSpec) -> Packed:
+        weights, plan = layers.weights(spec.weight), layers.input_plan(spec.plan)
+        return extension.Matrix(self._engine, weights, layers.dense(spec.bias), plan, spec.gated)
+
+    def linear(
+        self, x: np.ndarray, layer: Packed, activation: str | None = None, residual: np.ndarray | None = None
+    ) -> np.ndarray:
+        return self._engine.linear(x, layer, layers.activation(activation), residual)
+
+    def pack_table(self, spec: specs.TableSpec) -> Packed:
+        return extension.Table(layers.weights(spec.weight), layers.transforms(spec.plan))
+
+    def embed(self, ids: np.ndarray, table: Packed) -> np.ndarray:
+        return self._engine.embed(ids, table)
+
+    def pack_conv(self, spec: specs.ConvSpec) -> Packed:
+        return spec
+
+    def conv(
+        self, x: np.ndarray, layer: Packed, activation: str | None = None, residual: np.ndarray | None = None
+    ) -> np.ndarray:
+        return np.ascontiguousarray(self._reference.conv(x, layer, activation, residual))
+
+    def pack_norm(self, spec: specs.NormSpec) -> Packed:
+        return spec if spec.kind == "group" else layers.row_norm(spec)
+
+    def norm(self, x: np.ndarray, layer: Packed) -> np.ndarray:
+        if isinstance(layer, specs.NormSpec):
+            return self._reference.norm(x, layer)
+        return self._engine.norm(x, layer)
+
+    def group_norm_backward(
+        self, x: np.ndarray, dy: np.ndarray, layer: Packed
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self._reference.group_norm_backward(x, dy, layer)
+
+    def pack_attention(self, spec: specs.AttentionSpec) -> Packed:
+        return layers.attention(spec)
+
+    def new_cache(self, layer: Packed, sequences: int, capacity: int) -> Cache:
+        return extension.KvCache(self._engine, layer, sequences, capacity)
+
+    def attention(self, qkv: np.ndarray, layer: Packed, sequences: Sequences, cache: Cache | None = None) -> np.ndarray:
+        return self._engine.attention(qkv, layer, sequences.offsets, sequences.positions, cache)
+
+    def pool_tokens(self, x: np.ndarray, sequences: Sequences, mode: str) -> np.ndarray:
+        check_choice("A pooling", mode, specs.TOKEN_POOLINGS)
+        return self._engine.pool_tokens(x, sequences.offsets, extension.TokenPooling[mode])
+
+    def pool_pixels(self, x: np.ndarray, spec: specs.PoolSpec) -> np.ndarray:
+        return np.ascontiguousarray(self._reference.pool_pixels(x, spec))
+
+    def activate(self, x: np.ndarray, activation: str) -> np.ndarray:
+        return self._engine.activate(x, layers.activation(activation))
+
+    def add(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return self._engine.add(a, b)
+
+    def multiply(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return self._engine.multiply(a, b)
+
+    def concat(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        return self._engine.concat(parts)
+
+    def take_rows(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self._engine.take_rows(x, rows)
+
+    def prepend_row(self, x: np.ndarray, row: np.ndarray) -> np.ndarray:
+        return self._engine.prepend_row(x, row)
+
+    def reshape(self, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        return self._reference.reshape(x, shape)
+
+    def to_nhwc(self, x: np.ndarray) -> np.ndarray:
+        return self._reference.to_nhwc(x)
+
+    def to_nchw(self, x: np.ndarray) -> np.ndarray:
+        return self._reference.to_nchw(x)
+
+    def argmax(self, x: np.ndarray) -> np.ndarray:
+        return self._engine.argmax(x)
+
+    def compare_logits(self, expected: np.ndarray, actual: np.ndarray, targets: np.ndarray) -> LogitComparison:
+        return LogitComparison(*self._engine.compare_logits(expected, actual, targets))

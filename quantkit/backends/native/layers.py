@@ -1,0 +1,74 @@
+"""Specs in the extension's terms."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends import specs
+from quantkit.base.errors import check_choice
+from quantkit.quant import InputPlan, QTensor, Smooth
+from quantkit.quant.arrays import BFLOAT16
+from quantkit.quant.matrices import Weight
+
+extension: Any = importlib.import_module("quantkit._native")
+
+_ACTIVATIONS = {None: extension.Activation.none} | {
+    name: extension.Activation[name] for name in specs.ACTIVATION_FUNCTIONS
+}
+
+
+def activation(name: str | None) -> Any:
+    if name not in _ACTIVATIONS:
+        check_choice("An activation", name, specs.ACTIVATION_FUNCTIONS)
+    return _ACTIVATIONS[name]
+
+
+def dense(array: np.ndarray | None) -> np.ndarray | None:
+    """The array itself where it is contiguous and aligned, as a mapped file's tensors mostly are."""
+    if array is None:
+        return None
+    return np.require(array.view(np.uint16) if array.dtype == BFLOAT16 else array, requirements="CA")
+
+
+def weights(matrix: Weight) -> Any:
+    if not isinstance(matrix, QTensor):
+        return extension.Weights(dense(matrix))
+    arrays = map(dense, (matrix.codes, matrix.scales, matrix.zero_points))
+    return extension.Weights(*arrays, matrix.block_shape[1], matrix.scheme.bits)
+
+
+def transforms(plan: InputPlan) -> list[Any]:
+    return [
+        extension.Transform(dense(step.multipliers), 0)
+        if isinstance(step, Smooth)
+        else extension.Transform(None, step.size)
+        for step in plan.transforms
+    ]
+
+
+def input_plan(plan: InputPlan) -> Any:
+    return extension.InputPlan(transforms(plan), plan.activations != "float", plan.affine, plan.scale, plan.zero_point)
+
+
+def row_norm(spec: specs.NormSpec | None) -> Any:
+    return spec and extension.Norm(extension.NormKind[spec.kind], dense(spec.weight), dense(spec.bias), spec.eps)
+
+
+def attention(spec: specs.AttentionSpec) -> Any:
+    bias = spec.relative_bias
+    return extension.Attention(
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        head_dim=spec.head_dim,
+        scale=float(spec.scale),
+        causal=bool(spec.causal),
+        window=spec.window,
+        frequencies=dense(spec.rotary.frequencies) if spec.rotary else None,
+        rotary_gain=float(spec.rotary.gain) if spec.rotary else 1.0,
+        query_norm=row_norm(spec.query_norm),
+        key_norm=row_norm(spec.key_norm),
+        relative_bias=None if bias is None else dense(bias.astype(np.float32, copy=False)),
+    )
