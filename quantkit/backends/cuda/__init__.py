@@ -1,5 +1,60 @@
-"""The backend for NVIDIA GPUs."""
+"""The backend for NVIDIA GPUs, on CuPy. This module does not import CuPy until it is asked to."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import warnings
+
+from quantkit.backends.cuda.compiler import source_folder
+from quantkit.backends.protocol import Backend
+
+_INSTALL = 'in the quantkit checkout, run pip install ".[cuda13]", or ".[cuda12]" for a driver older than 580'
 
 
+@functools.cache
 def unavailable() -> str | None:
-    return "this install has no GPU kernels"
+    if importlib.util.find_spec("cupy") is None:
+        return f"CuPy is not installed ({_INSTALL})"
+    if not source_folder().is_dir():
+        return "this install has no GPU kernels"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _unfit_card()
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).strip().partition("\n")[0][:120]
+        return f"CuPy cannot load CUDA's libraries: {cause} ({_INSTALL})"
+
+
+def _unfit_card() -> str | None:
+    import cupy
+
+    try:
+        capability = int(cupy.cuda.Device().compute_capability)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return f"no usable NVIDIA GPU was found ({str(error).partition(':')[0]})"
+    if capability < 80:
+        return f"this GPU has compute capability {capability / 10}, and 8.0 (Ampere) or later is needed"
+    if capability not in cupy.cuda.nvrtc.getSupportedArchs():
+        return f"this GPU is newer than the installed CUDA compiler ({_INSTALL})"
+    importlib.import_module("cupy.cublas")
+    return None
+
+
+@functools.cache
+def _shared() -> Backend:
+    from quantkit.backends.cuda.backend import CudaBackend
+
+    return CudaBackend()
+
+
+def create(threads: int) -> Backend:
+    """The one backend. One host thread feeds the card, whatever `threads` is."""
+    return _shared()
+
+
+def free_memory() -> int:
+    """The bytes that the GPU can still give this process, counting those that CuPy holds for reuse."""
+    import cupy
+
+    return int(cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())

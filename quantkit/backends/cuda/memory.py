@@ -1,0 +1,60 @@
+"""Arrays on the device. All are allocated here, so that running out of memory is always a clear error."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import cupy
+import numpy as np
+
+from quantkit.backends.protocol import Tensor
+from quantkit.base.errors import InputError
+from quantkit.base.units import format_size
+
+
+class Indices(cupy.ndarray):
+    """Uploaded integers. They keep their values on the host too, so that checking them never waits for the GPU."""
+
+    host: np.ndarray | None = None
+
+
+def out_of_memory(wanted: int | None = None) -> InputError:
+    free, total = cupy.cuda.runtime.memGetInfo()
+    need = "" if wanted is None else f"{format_size(wanted)} more is needed, and "
+    return InputError(
+        f"The GPU is out of memory: {need}{format_size(free)} of {format_size(total)} is free. "
+        "Use a smaller batch or window, or --backend native."
+    )
+
+
+def empty(shape: tuple[int, ...], dtype: Any = np.float32, kind: Any = cupy.ndarray) -> Tensor:
+    try:
+        return kind(shape, dtype)
+    except cupy.cuda.memory.OutOfMemoryError:
+        cupy.get_default_memory_pool().free_all_blocks()  # a recorded step's own pool cannot do this for itself
+    try:
+        return kind(shape, dtype)
+    except cupy.cuda.memory.OutOfMemoryError:
+        raise out_of_memory(math.prod(shape) * np.dtype(dtype).itemsize) from None
+
+
+def fill(x: Tensor, array: np.ndarray) -> Tensor:
+    if array.size:
+        x.set(np.require(array, x.dtype, "C"))
+    if isinstance(x, Indices):
+        x.host = array.astype(np.int32)
+    return x
+
+
+def on_device(array: np.ndarray | None, dtype: Any = np.float32) -> Tensor:
+    return None if array is None else fill(empty(array.shape, dtype), array)
+
+
+def dense(x: Tensor, dtype: Any = np.float32) -> Tensor:
+    """What kernels take: contiguous, aligned and of their type. The backend's own tensors already are."""
+    if x is None or (x.dtype == dtype and x.flags.c_contiguous and x.data.ptr % 16 == 0):
+        return x
+    copy = empty(x.shape, dtype)
+    copy[...] = x
+    return copy

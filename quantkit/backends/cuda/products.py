@@ -1,0 +1,136 @@
+"""Linear layers, convolutions and tables, and which kernel each call takes."""
+
+from __future__ import annotations
+
+import cupy
+import numpy as np
+
+from quantkit.backends.checks import check_indices, check_matrix
+from quantkit.backends.cuda import graphs, inputs, weights
+from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat, tensor_map
+from quantkit.backends.cuda.memory import dense, empty, on_device
+from quantkit.backends.cuda.operands import F32, FORMATS, Codes, Matrix, Output, Window
+from quantkit.backends.protocol import Tensor
+from quantkit.backends.specs import ConvSpec, LinearSpec, TableSpec
+from quantkit.quant import InputPlan
+from quantkit.quant.matrices import restored
+
+_FEW_ROWS = 16  # up to here, reading the weights costs more than multiplying without tensor cores
+_WIDENED_VALUES = 2**27  # 512 MiB of scratch for weights widened to float32
+
+# The shared memory that tiles.cu and hopper.cu lay out.
+_TILED_BYTES = 4 * (2 * 128 * 64 + 4 * 128 * 4)
+_HOPPER_BYTES = 4 * (128 + 256) * 128 + 1024 + 64
+
+
+class Linear:
+    def __init__(self, spec: LinearSpec) -> None:
+        self.matrix = weights.pack_matrix(spec.weight, spec.gated, sums=spec.plan.affine)
+        self.passes, self.rounding = inputs.pack_transforms(spec.plan.transforms), inputs.Rounding.of(spec.plan)
+        self.gated = bool(spec.gated)
+        self.bias = on_device(spec.bias.reshape(2, -1).T if spec.gated and spec.bias is not None else spec.bias)
+
+    def __call__(self, x: Tensor, activation: str | None, residual: Tensor) -> Tensor:
+        matrix = self.matrix
+        check_matrix(x, matrix.width)
+        out = Output.of((len(x), matrix.rows), self.bias, activation, residual, self.gated)
+        if self.rounding is None:
+            _float_product(inputs.transformed(dense(x), self.passes), matrix, out)
+        else:
+            _integer_product(inputs.round_rows(dense(x), matrix, self.passes, self.rounding), matrix, out)
+        return out.values
+
+
+def _few_rows(kind: str, x: Tensor | Codes, matrix: Matrix, out: Output) -> None:
+    together = 1 if out.rows == 1 else 4
+    warps = ceil_div(out.rows, together) * ceil_div(out.columns, 2)
+    launch(f"few_rows.{kind}_by_{FORMATS[matrix.format]}_{together}", ceil_div(warps, 4), 128, x, matrix, out)
+
+
+def _integer_product(x: Codes, matrix: Matrix, out: Output) -> None:
+    if out.rows <= _FEW_ROWS:
+        _few_rows("blocks" if matrix.blocked else "codes", x, matrix, out)
+    else:
+        _tiled(x, matrix, Window(), out)
+
+
+def _tiled(x: Codes, matrix: Matrix, window: Window, out: Output) -> None:
+    matrix = weights.as_int8(matrix)
+    if (
+        card().capability == 90
+        and window == Window()
+        and not matrix.blocked
+        and matrix.zero_points is None
+        and out.rows
+    ):
+        pairs = min(ceil_div(out.rows, 256) * ceil_div(out.columns, 256), card().multiprocessors // 2)
+        maps = tensor_map(x.codes), tensor_map(matrix.values)
+        launch("hopper.hopper_codes", 2 * pairs, 384, *maps, x, matrix, out, shared_bytes=_HOPPER_BYTES)
+    else:
+        tiles = ceil_div(out.rows, 128) * ceil_div(out.columns // window.groups, 128) * window.groups
+        kernel = "tiles.tiled_blocks" if matrix.blocked else "tiles.tiled_codes"
+        launch(kernel, tiles, 256, x, matrix, window, out, shared_bytes=_TILED_BYTES)
+
+
+def _float_product(x: Tensor, matrix: Matrix, out: Output) -> None:
+    if out.rows <= _FEW_ROWS or graphs.recording():  # CuPy lets no cuBLAS call into a graph
+        _few_rows("floats", weights.padded(x, matrix), matrix, out)
+        return
+    sums = empty((out.rows, out.columns)) if out.gated else out.values
+    if matrix.format == F32:
+        _cublas_product(x, matrix.values, sums, 0)
+    else:
+        step = max(_WIDENED_VALUES // matrix.width // 256, 1) * 256
+        for first in range(0, matrix.rows, step):
+            _cublas_product(x, weights.float_rows(matrix, min(step, matrix.rows - first), first=first), sums, first)
+    if out.gated or out.activation or out.bias is not None or out.residual is not None:
+        launch_flat("tensors.finish_product", out.rows * ceil_div(out.columns, 2), sums, out)
+
+
+def _cublas_product(x: Tensor, rows: Tensor, y: Tensor, first: int) -> None:
+    """x @ rows.T into y's columns from `first` on. The pedantic mode is float32 whatever the environment says."""
+    cublas, f32 = cupy.cuda.cublas, cupy.cuda.runtime.CUDA_R_32F
+    one, zero = np.ones(1, np.float32), np.zeros(1, np.float32)
+    cublas.gemmEx(
+        cupy.cuda.device.get_cublas_handle(),
+        *(cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N, len(rows), *x.shape),
+        *(one.ctypes.data, rows.data.ptr, f32, rows.shape[1], x.data.ptr, f32, x.shape[1]),
+        *(zero.ctypes.data, y.data.ptr + first * y.itemsize, f32, y.shape[1]),
+        *(cublas.CUBLAS_COMPUTE_32F_PEDANTIC, cublas.CUBLAS_GEMM_DEFAULT),
+    )
+
+
+class Conv:
+    def __init__(self, spec: ConvSpec) -> None:
+        self.spec, self.bias = spec, on_device(spec.bias)
+        self.passes, self.rounding = inputs.pack_transforms(spec.plan.transforms), inputs.Rounding.of(spec.plan)
+        if self.rounding is None:
+            self.kernel = on_device(restored(spec.weight, InputPlan(), 1).transpose(0, 2, 3, 1))
+        else:
+            self.matrix = weights.pack_matrix(spec.weight, blocked=spec.blocked, sums=spec.plan.affine)
+
+    def __call__(self, x: Tensor, activation: str | None, residual: Tensor) -> Tensor:
+        spec, (outputs, channels, *kernel) = self.spec, self.spec.weight.shape
+        shape = spec.output_shape(x.shape)
+        out = Output.of(shape, self.bias, activation, residual)
+        steps = (*spec.stride, *spec.padding[::2], *spec.dilation, spec.groups)
+        window = Window.of(*x.shape[1:3], *shape[1:3], *kernel, *steps)
+        if self.rounding is None:
+            tiles = ceil_div(out.rows, 128) * ceil_div(outputs // window.groups, 64) * window.groups
+            x = inputs.transformed(dense(x), self.passes)
+            launch("float_conv.float_conv", tiles, 256, x, self.kernel, channels, window, out)
+        else:
+            rounded = inputs.round_rows if spec.blocked else inputs.round_images
+            _tiled(rounded(dense(x), self.matrix, self.passes, self.rounding), self.matrix, window, out)
+        return out.values
+
+
+class Table:
+    def __init__(self, spec: TableSpec) -> None:
+        self.matrix = weights.pack_matrix(spec.weight)
+        self.passes = inputs.pack_transforms(spec.plan.transforms[::-1])
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        graphs.verify(check_indices, ids, self.matrix.rows, "Token id")
+        rows = weights.float_rows(self.matrix, ids.size, dense(ids, np.int32))
+        return inputs.transformed(rows, self.passes).reshape(*ids.shape, self.matrix.width)

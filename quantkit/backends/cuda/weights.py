@@ -1,0 +1,83 @@
+"""Weights into the kernels' layout and out of it. They cross the bus as they are, and are arranged on the device."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from quantkit.backends.cuda.driver import launch, launch_flat, round_up, threads_for
+from quantkit.backends.cuda.memory import empty, on_device
+from quantkit.backends.cuda.operands import BF16, F16, F32, INT4, INT8, Matrix
+from quantkit.backends.protocol import Tensor
+from quantkit.quant import QTensor
+from quantkit.quant.matrices import Weight
+
+_STEP = 32  # codes in one tensor-core product
+_WIDEST_TILE = 256
+
+
+def pack_matrix(weight: Weight, gated: bool = False, blocked: bool | None = None, sums: bool = False) -> Matrix:
+    """A weight of [out, in] or [out, in, height, width]. It is `blocked`, unless told, if a row has several blocks."""
+    rows, width, taps = weight.shape[0], weight.shape[1], math.prod(weight.shape[2:])
+    if isinstance(weight, QTensor):
+        values, block, kind = weight.codes, min(weight.block_shape[1], width), INT8
+    else:
+        values, block, kind = (
+            weight,
+            width,
+            F32 if weight.itemsize == 4 else F16 if weight.dtype == np.float16 else BF16,
+        )
+    blocks, span = -(-width // block), round_up(block, _STEP)
+    blocked = blocks > 1 if blocked is None else blocked
+    matrix = Matrix(None, None, None, None, rows, width, block, blocks, span, taps * blocks * span, kind, blocked)
+    bits = np.moveaxis(values, 1, -1).view(f"i{values.itemsize}").reshape(-1, width)
+    matrix = matrix._replace(values=padded(on_device(bits, bits.dtype), matrix, gated).reshape(rows, -1))
+    if not isinstance(weight, QTensor):
+        return matrix
+    points = None if weight.zero_points is None else on_device(_by_row(weight.zero_points, gated), np.int8)
+    matrix = matrix._replace(scales=on_device(_by_row(weight.scales, gated)), zero_points=points)
+    if sums:
+        matrix = matrix._replace(sums=empty((round_up(rows, _WIDEST_TILE),), np.int32))
+        launch("packing.sum_codes", rows, 128, matrix.values, matrix.sums, matrix.stride // 4)
+    return _as_int4(matrix) if weight.scheme.bits == 4 else matrix
+
+
+def _by_row(grid: np.ndarray, gated: bool) -> np.ndarray:
+    """Scales or zero points in the order of the packed rows, flat, with room for a whole last tile."""
+    rows = np.moveaxis(grid, 1, -1).reshape(len(grid), -1)
+    if gated:
+        rows = rows.reshape(2, len(rows) // 2, -1).swapaxes(0, 1)
+    return np.pad(rows.ravel(), (0, -rows.size % _WIDEST_TILE))
+
+
+def padded(rows: Tensor, matrix: Matrix, gated: bool = False) -> Tensor:
+    """Rows as wide as the matrix, with each block padded to its span."""
+    size = matrix.blocks * matrix.span
+    if size == matrix.width and not gated:
+        return rows
+    result = empty((len(rows), size), rows.dtype)
+    launch("packing.pad_blocks", len(rows), threads_for(size, 256), rows, result, matrix, rows.itemsize, gated)
+    return result
+
+
+def _as_int4(matrix: Matrix) -> Matrix:
+    values = empty((matrix.rows, matrix.stride // 2), np.int8)
+    launch_flat("packing.pack_int4", values.size // 4, matrix.values, values, values.size // 4)
+    return matrix._replace(values=values, format=INT4)
+
+
+def as_int8(matrix: Matrix) -> Matrix:
+    """Tensor cores take bytes, so int4 codes are unpacked into scratch for a product with many rows."""
+    if matrix.format == INT8:
+        return matrix
+    values, words = empty((matrix.rows, matrix.stride), np.int8), matrix.values.size // 4
+    launch_flat("packing.unpack_int4", words, matrix.values, values, words)
+    return matrix._replace(values=values, format=INT8)
+
+
+def float_rows(matrix: Matrix, count: int, ids: Tensor = None, first: int = 0) -> Tensor:
+    """`count` rows as float32: those that `ids` names, or those from `first` on."""
+    rows = empty((count, matrix.width))
+    launch("packing.widen_rows", count, threads_for(matrix.width, 256), matrix, ids, first, rows)
+    return rows
