@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.18...3.30)
 project(quantkit LANGUAGES NONE)
 
+# The CUDA kernels ship as sources: they are compiled on first use, for the card at hand.
+install(DIRECTORY kernels/cuda/ DESTINATION quantkit/backends/cuda/kernels)
+
 # With no compiler, or no Python headers, the package installs without its kernels and says why when it runs.
 # A compiler that fails on our code is an error.
 include(CheckLanguage)
