@@ -149,7 +149,7 @@ class SlotWriter:
 
 
 class Layout:
-    """A file's tensors, widest type first so that all are aligned. The file cannot load until `seal` adds the header."""
+    """A file's tensors, widest type first so that all are aligned. It cannot load until `seal` adds the header."""
 
     def __init__(self, file: Path, tensors: Mapping[str, tuple[str, Shape]], metadata: Mapping[str, str]) -> None:
         self.file = file

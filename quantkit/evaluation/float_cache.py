@@ -87,7 +87,7 @@ class FloatCache:
         self._room -= size
 
     def _make_room(self, size: int) -> None:
-        """Drop the entries that were used longest ago. It looks again after a sixteenth of the cap, as others write too."""
+        """Drop what was used longest ago. Others write too, so it looks again after a sixteenth of the cap."""
         entries = []
         for path in self.folder.glob("*" + _SUFFIX):
             with contextlib.suppress(OSError):

@@ -106,7 +106,8 @@ def plan_memory(networks: Sequence[Architecture], max_memory: str | int | None, 
     if least > limit:
         advice = "Raise --max-memory." if max_memory is not None else "Use a larger machine."
         raise InputError(
-            f"Even one block of layers at a time needs about {format_size(least)}, and there is {format_size(limit)}. {advice}"
+            f"Even one block of layers at a time needs about {format_size(least)}, "
+            f"and there is {format_size(limit)}. {advice}"
         )
     progress.note(f"The models do not fit in {format_size(limit)}, so they run one block of layers at a time.")
     state_bytes = 4 * _widths(networks[0])[0] * len(networks) + 32

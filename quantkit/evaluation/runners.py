@@ -16,7 +16,7 @@ class Runner(Protocol):
     """It must pickle, to reach a cluster's workers."""
 
     def outputs(self, ops: Backend, batches: Sequence[Inputs], advance: Callable[[float], None]) -> list[Tensor]:
-        """What `Architecture.forward` gives for each batch. It may `advance` by shares of this work, 1 at most in all."""
+        """What `Architecture.forward` gives for each batch. It may `advance` by shares of the work, up to 1."""
 
     def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
         """The head on some rows of an output; with no head, the rows themselves."""

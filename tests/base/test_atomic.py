@@ -1,0 +1,112 @@
+import errno
+import os
+import subprocess
+import sys
+
+import pytest
+
+from quantkit import InputError, QuantkitError
+from quantkit.base import atomic
+from support.files import contents
+
+
+def fill(output, **files):
+    with atomic.staged_folder(output) as staged:
+        for name, text in files.items():
+            (staged / name).write_text(text)
+
+
+@pytest.fixture(params=["linux", "darwin"])
+def output(request, tmp_path, monkeypatch):
+    """An earlier output, to be replaced in one step or in two."""
+    monkeypatch.setattr(sys, "platform", request.param)
+    fill(tmp_path / "out", **{"w.safetensors": "old", "stale.json": "old"})
+    return tmp_path / "out"
+
+
+def test_replacing_drops_our_old_files_and_keeps_the_users(output):
+    for name in ("notes.md", "w-00001-of-00002.safetensors", "w.safetensors.index.json"):
+        (output / name).write_text("added")
+    fill(output, **{"w.safetensors": "new"})
+    assert set(contents(output)) == {"w.safetensors", "notes.md", atomic.LISTING}
+    assert (output / "w.safetensors").read_text() == "new"
+    assert list(output.parent.iterdir()) == [output]
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"), [(OSError(errno.ENOSPC, "No space"), QuantkitError), (KeyboardInterrupt(), KeyboardInterrupt)]
+)
+def test_a_failure_leaves_the_old_output_and_no_litter(output, fault, raised):
+    before = contents(output.parent)
+    with pytest.raises(raised), atomic.staged_folder(output) as staged:
+        (staged / "w.safetensors").write_text("half")
+        raise fault
+    assert contents(output.parent) == before
+
+
+@pytest.mark.parametrize("between_steps", [False, True])
+def test_the_next_run_clears_what_a_kill_left(tmp_path, between_steps):
+    output = tmp_path / "out"
+    fill(output, a="old")
+    before = contents(tmp_path)
+    script = f"""
+import os, pathlib
+from quantkit.base import atomic
+output = pathlib.Path({str(output)!r})
+with atomic.staged_folder(output) as staged:
+    (staged / "a").write_text("half")
+    if {between_steps}:
+        output.rename(staged.with_name("old"))
+    os._exit(9)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
+    assert contents(tmp_path) != before
+    with atomic.workspace(output):
+        pass
+    assert contents(tmp_path) == before
+
+
+def test_a_running_writers_workspace_is_left_alone(tmp_path):
+    with atomic.staged_folder(tmp_path / "out") as staged:
+        fill(tmp_path / "out", a="first")
+        (staged / "a").write_text("second")
+    assert (tmp_path / "out" / "a").read_text() == "second"
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    atomic.write_text(tmp_path / "link", "text")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "real").read_text() == "text"
+
+
+def test_an_output_is_as_readable_as_any_new_folder(tmp_path):
+    fill(tmp_path / "out", a="")
+    (tmp_path / "usual").mkdir()
+    assert (tmp_path / "out").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+def test_only_our_own_output_is_replaced_and_only_with_force(tmp_path):
+    fill(tmp_path / "ours", a="")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").touch()
+    atomic.check_output(tmp_path / "ours", [], force=True)
+    atomic.check_output(tmp_path / "empty", [], force=False)
+    for path, force, words in [
+        (tmp_path / "ours", False, "--force"),
+        (tmp_path, True, "not quantkit's own"),
+        (tmp_path / "file", True, "not quantkit's own"),
+        (tmp_path / "file" / "below", True, "not a folder"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            atomic.check_output(path, [], force)
+
+
+def test_the_input_is_refused_by_any_spelling(tmp_path):
+    fill(tmp_path / "ours", a="")
+    source = tmp_path / "ours" / "a"
+    (tmp_path / "link").symlink_to(tmp_path / "ours")
+    os.link(source, tmp_path / "hard")
+    for output in (source, tmp_path / "ours", tmp_path / "link", tmp_path / "hard", tmp_path / "link" / ".." / "ours"):
+        with pytest.raises(InputError, match="is the input"):
+            atomic.check_output(output, [source], True, lambda path: True)
