@@ -15,6 +15,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "isa/image_table.h"
+
 namespace qk {
 
 using std::int16_t, std::int32_t, std::int64_t, std::int8_t, std::uint16_t, std::uint32_t, std::uint8_t;
@@ -51,6 +53,12 @@ struct Rounding {
   bool fixed;  // static: `scale` and `zero_point` are given
   float scale;
   int32_t zero_point;
+};
+
+// The scales of a group's rows, where they were found beforehand.
+struct RowScales {
+  float scale[kGroupRows];
+  int32_t zero_point[kGroupRows];
 };
 
 struct Tile {
@@ -128,6 +136,8 @@ struct FloatKernels {
   // NaN where a row is not finite. The peaks are the rows' largest values; `scratch` holds 2 * (count + lanes) floats.
   Divergence (*divergence)(const float* expected, const float* actual, int64_t count, float expected_peak,
                            float actual_peak, float* scratch);
+  ImageKernels images;
+  BlockKernels blocks;
 };
 constexpr int kDirectRows = 4;
 
@@ -138,6 +148,9 @@ struct IntegerKernels {
   // `x` holds blocks * span floats.
   void (*round_row)(const Rounding&, const float* x, uint8_t* group, int row);
   TileKernel tile;
+  // Rows that lie `stride` floats apart. Dynamic affine inputs need `known` scales.
+  void (*round_group)(const Rounding&, const float* x, int64_t stride, int rows, const RowScales* known,
+                      uint8_t* group);
 };
 
 struct KernelSet {

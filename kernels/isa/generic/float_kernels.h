@@ -1,7 +1,9 @@
 // The table of float kernels, for the vector type whose vec.h comes first.
 #pragma once
 
+#include "isa/generic/block_kernels.h"
 #include "isa/generic/float_tiles.h"
+#include "isa/generic/image_kernels.h"
 #include "isa/generic/rowwise.h"
 #include "isa/generic/softmax.h"
 
@@ -26,6 +28,8 @@ constexpr FloatKernels float_kernels() {
       .softmax_step = softmax_step,
       .argmax = argmax,
       .divergence = divergence,
+      .images = kImageKernels,
+      .blocks = kBlockKernels,
   };
 }
 

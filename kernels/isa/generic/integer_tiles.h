@@ -6,6 +6,7 @@
 //   pair(words, which)             for int16_t: the even (0) or odd (1) bytes of the words, widened
 #pragma once
 
+#include "isa/generic/group_rounding.h"
 #include "isa/generic/rounding.h"
 #include "isa/generic/tiles.h"
 
@@ -141,7 +142,8 @@ constexpr IntegerKernels integer_kernels() {
   using Code = typename Dot::Code;
   int32_t offset = 8;
   if constexpr (kBits == 8) offset = Dot::kOffset;
-  return {sizeof(Code), offset, sizeof(Code) == 2, round_row<Code>, tile_kernel<IntegerTile<Dot, kBits>>};
+  return {sizeof(Code),     offset, sizeof(Code) == 2, round_row<Code>, tile_kernel<IntegerTile<Dot, kBits>>,
+          round_group<Code>};
 }
 
 }  // namespace

@@ -1,0 +1,73 @@
+// `round_row` for a whole group. Rows share the lanes of each reduction, so that short ones, such as pixels, are cheap.
+#pragma once
+
+#include "isa/generic/rounding.h"
+
+namespace qk {
+namespace {
+
+// The scales of one block of up to kLanes rows: symmetric ones, or the static one where the values are finite.
+QK_INLINE Floats row_scales(const Rounding& how, const float* x, int64_t stride, int rows) {
+  Ints peaks[kLanes];
+  for (int row = 0; row < rows; ++row, x += stride) {
+    Ints peak = splat(0);
+    for (int64_t at = 0; at < how.span; at += kLanes) peak = max(peak, as_ints(abs(load(x + at))));
+    peaks[row] = peak;
+  }
+  const Floats size = as_floats(fold(peaks, rows, [](Ints a, Ints b) { return max(a, b); }));
+  const Floats scales = how.fixed ? splat(how.scale) : size / splat(127.0f);
+  return if_less(size, as_floats(splat(kInfinityBits)), scales, as_floats(splat(kNanBits)));
+}
+
+// Returns the codes' sums, lane by lane.
+template <class Code>
+QK_INLINE Ints round_span(const Rounding& how, const float* x, float inverse, int32_t zero_point, Code* out) {
+  const Floats least = splat(float((how.affine ? -128 : -127) - zero_point)), most = splat(float(127 - zero_point));
+  Ints sum = splat(0);
+  for (const float* end = x + how.span; x != end; x += kChunk, out += kGroupRows * kChunk) {
+    QK_UNROLL
+    for (int lane = 0; lane < kChunk; lane += kLanes) {
+      const Ints codes = to_ints(min(max(load(x + lane) * splat(inverse), least), most)) + splat(zero_point);
+      store(out + lane, codes);
+      sum = sum + codes;
+    }
+  }
+  return sum;
+}
+
+template <class Code>
+void round_group(const Rounding& given, const float* x, int64_t stride, int rows, const RowScales* known,
+                 uint8_t* group) {
+  constexpr int kRoom = (kGroupRows + kLanes - 1) / kLanes * kLanes;
+  const Rounding how = given;
+  const int64_t block_bytes = how.header_bytes + how.span * kGroupRows * int64_t(sizeof(Code));
+  int32_t starts[kRoom]{}, sums[kRoom]{}, zero_points[kRoom];
+  float scales[kRoom]{}, inverses[kRoom];
+  for (int row = 0; row < kGroupRows; ++row) zero_points[row] = known ? known->zero_point[row] : how.zero_point;
+  if (known) std::memcpy(scales, known->scale, sizeof known->scale);
+  for (int64_t block = 0; block < how.blocks; ++block, x += how.span, group += block_bytes) {
+    Code* codes = reinterpret_cast<Code*>(group + how.header_bytes);
+    for (int first = 0; first < rows; first += kLanes) {
+      const int count = int(smaller(kLanes, rows - first));
+      const Floats scale = known ? load(scales + first) : row_scales(how, x + first * stride, stride, count);
+      store(scales + first, scale);
+      store(inverses + first, if_less(scale, splat(FLT_MIN), splat(0.0f), splat(1.0f) / scale));
+      Ints parts[kLanes];
+      for (int row = first; row < first + count; ++row) {
+        parts[row - first] = round_span(how, x + row * stride, inverses[row], zero_points[row], codes + row * kChunk);
+      }
+      const Ints sum = fold(parts, count, [](Ints a, Ints b) { return a + b; });
+      store(sums + first, sum);
+      store(starts + first, splat(how.start_bias) - sum * splat(how.offset));
+    }
+    auto* header = reinterpret_cast<BlockHeader*>(group);
+    std::memcpy(header->start, starts, sizeof header->start);
+    std::memcpy(header->scale, scales, sizeof header->scale);
+    if (how.header_bytes != sizeof(BlockHeader)) continue;
+    std::memcpy(header->sum, sums, sizeof header->sum);
+    std::memcpy(header->zero_point, zero_points, sizeof header->zero_point);
+  }
+}
+
+}  // namespace
+}  // namespace qk
