@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from quantkit.cli.flags import flag_group
 
 
+def _reading(*names: str, metavar: str | None = None, help: str) -> Any:
+    """A flag that only an unusual or ambiguous file needs."""
+    return Option(*names, metavar=metavar, help=help, rich_help_panel="Reading data", show_default=False)
+
+
 def _data_flags(
-    data: Annotated[str | None, Option(metavar="FILE", help="Your data. By default, a small built-in sample.")] = None,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="Text, a table, a folder or an .npz file. By default, a small sample.")
+    ] = None,
     limit: Annotated[int | None, Option(metavar="N", help="Take only the first windows or rows.")] = None,
     window: Annotated[int | None, Option(metavar="N", help="Tokens in a window: 512, or the model's limit.")] = None,
     min_context: Annotated[int, Option(metavar="N", help="Leave each window's first predictions unscored.")] = 0,
+    text_column: Annotated[str | None, _reading(metavar="NAME|N", help="The column of texts or conversations.")] = None,
+    pair_column: Annotated[str | None, _reading(metavar="NAME|N|none", help="The second text of each pair.")] = None,
+    label_column: Annotated[str | None, _reading(metavar="NAME|N|none", help="Classes, scores or transcripts.")] = None,
+    file_column: Annotated[str | None, _reading(metavar="NAME|N", help="The names of images or clips.")] = None,
+    labels: Annotated[str | None, _reading(metavar="A,B|FILE", help="Your class names, in the model's order.")] = None,
+    encoding: Annotated[str | None, _reading(metavar="NAME", help="If not UTF-8, UTF-16 or Windows-1252.")] = None,
+    delimiter: Annotated[str | None, _reading(metavar="CHAR|tab", help="What parts a table's cells.")] = None,
+    header: Annotated[bool | None, _reading("--header/--no-header", help="Whether a table names its columns.")] = None,
 ) -> None: ...
 
 

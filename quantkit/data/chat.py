@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
+from collections.abc import Sequence
 from datetime import datetime
 from types import FrameType
 from typing import Any, NoReturn
@@ -79,25 +79,22 @@ class ChatTemplate:
     def encode(self, messages: list[Message], where: str, tools: object, window: int) -> tuple[list[int], np.ndarray]:
         """The conversation's tokens, at most one past `window`, and which of them the assistant wrote."""
         text = self.render(messages, where, tools=tools)
-        ids, scored, end = self._tokens(text, window), np.zeros(window + 1, bool), 0
+        ids, scored, end = self._tokenizer.head(text, window + 1), np.zeros(window + 1, bool), 0
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or index == 0:
                 continue
             start, end = self._span(text, messages[: index + 1], end, where, tools)
-            first, last = (len(os.path.commonprefix([self._tokens(text[:at], window), ids])) for at in (start, end))  # type: ignore[arg-type]
+            first, last = (_shared(self._tokenizer.head(text[:at], window + 1), ids) for at in (start, end))
             scored[first:last] = True
             if last >= window:
                 break
         return ids, scored[: len(ids)]
 
-    def _tokens(self, text: str, window: int) -> list[int]:
-        return self._tokenizer.head(text, window + 1)
-
     def _span(self, text: str, messages: list[Message], after: int, where: str, tools: object) -> tuple[int, int]:
         """Where the last message, the assistant's, lies in `text`: from its first character through its end mark."""
         before = self.render(messages[:-1], where, reply=True, tools=tools)
         through = self.render(messages, where, tools=tools).rstrip()
-        start = len(os.path.commonprefix([before, text]))
+        start = _shared(before, text)
         if text.startswith(through) and start >= len(before.rstrip()):
             return start, len(through)
         # Some templates write a turn differently once others follow it, as when they drop its reasoning.
@@ -108,6 +105,12 @@ class ChatTemplate:
         ending = through.rpartition(content)[2] if content else ""
         end = start + len(content)
         return start, end + len(ending) * text.startswith(ending, end)
+
+
+def _shared(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the common start."""
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
 
 
 def _source(tokenizer: Tokenizer) -> str:

@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
+import os
+from functools import partial
 from pathlib import Path
 
 from quantkit.architectures.traits import Traits
 from quantkit.base.errors import InputError
+from quantkit.data.arrays import count_rows, read_arrays
+from quantkit.data.media import open_media
 from quantkit.data.options import DataOptions
 from quantkit.data.samples import Samples
 from quantkit.data.stream import SampleStream
-from quantkit.data.text import read_chunks
-from quantkit.data.tokenizer import load_tokenizer
-from quantkit.data.windows import choose_window, read_windows
+from quantkit.data.texts import open_rows, open_running_text
+
+MEDIA_TASKS = ("image-classification", "speech-ctc")
 
 
 def open_samples(folder: Path, traits: Traits, options: DataOptions, *, calibration: bool = False) -> Samples:
-    if traits.task != "causal-lm":
-        raise InputError(f"No data reader for {traits.task} yet.")
-    name = "calibration.txt" if calibration else "evaluation.txt"
-    path = Path(options.data or Path(__file__).with_name("builtin") / name)
-    tokenizer, window = load_tokenizer(folder), choose_window(traits, options)
-    return SampleStream(
-        lambda tally: read_windows(read_chunks(path, options.encoding), tokenizer, traits, options, tally),
-        options,
-        "window",
-        scoring={"window": window, "min_context": options.min_context},
-    )
+    """The data that `options` names, as inputs of the model whose config, tokenizer and preprocessor are in `folder`.
+
+    With no data it gives the built-in sample: another one for `calibration`, so that no model is measured on what it
+    was calibrated on.
+    """
+    folder, split = Path(folder), "calibration" if calibration else "evaluation"
+    if options.data is not None and not os.path.exists(options.data):  # noqa: PTH110 (Path.exists can raise)
+        raise InputError(f"{options.data}: no such file or folder. Check the path given as --data.")
+    if options.min_context and traits.task != "causal-lm":
+        raise InputError(f"--min-context is for causal language models, and this model's task is {traits.task}.")
+    if options.data is not None and Path(options.data).suffix.lower() == ".npz":
+        path = Path(options.data)
+        scoring = {"min_context": options.min_context} if traits.task == "causal-lm" else {}
+        read = partial(read_arrays, path, traits, options)
+        return SampleStream(read, options, "row", count_rows(path, traits, options), scoring)
+    if traits.task in MEDIA_TASKS:
+        return open_media(folder, traits, options, split)
+    if traits.inputs[0] != "input_ids":
+        raise InputError(f"This model takes arrays. Give --data an .npz file that holds {', '.join(traits.inputs)}.")
+    return (open_running_text if traits.task == "causal-lm" else open_rows)(folder, traits, options, split)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 Inputs = dict[str, np.ndarray]
+Label = int | tuple[int, ...] | float | str | None  # a class, several classes, a score or a transcript
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,7 @@ class Sample:
     inputs: Inputs  # with no batch axis and no padding
     second: Inputs | None = None  # the other text of a pair that is embedded apart
     scored: np.ndarray | None = None  # for each token, whether it is a target; a causal model's first never is
-    label: int | float | str | None = None  # a class index, a similarity or a transcript
+    label: Label = None
     shown: str = ""  # the text, or the file's path, for reports
 
 

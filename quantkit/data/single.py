@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import numpy as np
+
 from quantkit.architectures.traits import Traits
-from quantkit.base.errors import InputError
+from quantkit.base.errors import InputError, warn
 from quantkit.data.chat import ChatTemplate
+from quantkit.data.media import medium_for
+from quantkit.data.opening import MEDIA_TASKS, open_samples
+from quantkit.data.options import DataOptions
 from quantkit.data.samples import Inputs
+from quantkit.data.sentences import SentenceEncoder
+from quantkit.data.text import read_whole
 from quantkit.data.tokenizer import load_tokenizer
 
 
@@ -24,4 +31,27 @@ def prompt_tokens(folder: Path, text: str, chat: bool = False) -> list[int]:
 
 
 def single_input(folder: Path, traits: Traits, prompt: str | None, file: Path | None) -> Inputs:
-    raise InputError(f"No data reader for {traits.task} yet.")
+    """One sample's inputs, with no batch axis: from a text, an image, a clip, or the first row of an .npz file.
+
+    A tab in the text parts the two texts of a pair.
+    """
+    if (prompt is None) == (file is None):
+        raise InputError("Give one of --prompt TEXT and --input FILE.")
+    if file is not None and (file.suffix.lower() == ".npz" or traits.task == "tensors"):
+        return next(iter(open_samples(folder, traits, DataOptions(data=file)))).inputs
+    if traits.task in MEDIA_TASKS or traits.inputs[0] != "input_ids":
+        if file is None:
+            raise InputError(f"This model's task is {traits.task}, which takes no text. Give --input FILE.")
+        medium = medium_for(folder, traits)
+        return medium.prepare(medium.read(file), file)
+    text = read_whole(file) if file is not None else prompt or ""
+    if traits.task == "causal-lm":
+        return {"input_ids": np.array(prompt_tokens(folder, text), np.int64)}
+    encoder = SentenceEncoder(folder, traits, DataOptions())
+    texts = text.strip().split("\t", 1) if traits.task == "text-classification" else [text.strip()]
+    inputs, is_text, cut = encoder.encode(*texts)
+    if not is_text.any():
+        raise InputError("The input holds no text.")
+    if cut:
+        warn(f"The input was cut to the model's {encoder.window:,} tokens.")
+    return inputs

@@ -28,6 +28,9 @@ class Tally:
         self.warnings: list[str] = []
         self.digest = xxhash.xxh3_128()
 
+    def count(self, detail: str, amount: int = 1) -> None:
+        self.details[detail] = self.details.get(detail, 0) + amount
+
     def use(self, *parts: object) -> None:
         """Add to the digest. Parts are tokens, labels or files' bytes: never what a CPU's rounding could change."""
         for part in parts:
@@ -100,6 +103,8 @@ class SampleStream:
             messages.append(f"--limit asks for {self.options.limit:,} {self.unit}s, and there are only {units:,}.")
         if tally.skipped:
             messages.append(f"skipped {_counts(tally.skipped)}.")
+        if unlabelled := tally.details.get("unlabelled"):
+            messages.append(f"{unlabelled:,} of {units:,} {self.unit}s have no label, so they are only compared.")
         if tally.truncated:
             messages.append(f"cut {tally.truncated:,} of {units:,} {self.unit}s to {self.scoring['window']:,} tokens.")
         for message in messages:

@@ -114,6 +114,17 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         yield "".join(pending)
 
 
+def read_whole(path: Path, encoding: str | None = None) -> str:
+    text = ""
+    for chunk in read_chunks(path, encoding):
+        text += chunk
+        if len(text) > limits.LINE_BYTES:
+            raise InputError(
+                f"{path}: over the limit of {limits.LINE_BYTES:,} characters for one text or document. Save one a line."
+            )
+    return text
+
+
 def estimate_lines(path: Path) -> int:
     with open_binary(path) as file:
         head = file.read(16 * _CHUNK_BYTES)

@@ -1,0 +1,87 @@
+"""Images and audio, from a folder, a table that lists files, one file, or the synthetic sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from quantkit.architectures.traits import Traits
+from quantkit.data import audio, images
+from quantkit.data.columns import Columns, Record, declined
+from quantkit.data.folders import list_folder, listed_file
+from quantkit.data.labels import Classes, counted, label_parser
+from quantkit.data.options import DataOptions
+from quantkit.data.samples import Inputs, Sample
+from quantkit.data.stream import SampleStream, Tally
+from quantkit.data.synthetic import synthetic_clip, synthetic_image
+from quantkit.data.tables import open_table
+from quantkit.data.text import estimate_lines, open_binary
+
+_METADATA = ("metadata.csv", "metadata.jsonl")  # the datasets library's names for a folder's table
+
+
+@dataclass(frozen=True)
+class Medium:
+    unit: str
+    suffixes: tuple[str, ...]
+    read: Callable[[Path], Any]
+    prepare: Callable[[Any, object], Inputs]
+    synthesize: Callable[[str], Any]
+    synthetic_count: int
+
+
+def medium_for(folder: Path, traits: Traits) -> Medium:
+    if traits.task == "speech-ctc":
+        return Medium("clip", audio.SUFFIXES, audio.read_audio, audio.AudioProcessor(folder), synthetic_clip, 8)
+    return Medium("image", images.SUFFIXES, images.read_image, images.load_image_processor(folder), synthetic_image, 32)
+
+
+def open_media(folder: Path, traits: Traits, options: DataOptions, split: str) -> SampleStream:
+    medium = medium_for(folder, traits)
+    if options.data is None:
+        return _synthetic(medium, options, split)
+    parse_label, label_names = label_parser(traits, options)
+    path = Path(options.data)
+    path = next((path / name for name in _METADATA if (path / name).is_file()), path)
+    records: Callable[[Tally], Iterator[Record]]
+    if path.is_dir():
+        by_class = medium.unit == "image" and not declined(options.label_column)
+        listing = list_folder(path, medium.suffixes, Classes(traits, options) if by_class else None, options.limit)
+        records, labelled, count = listing.records, listing.labels is not None, len(listing.files)
+    elif path.suffix.lower() in medium.suffixes:
+        records, labelled, count = lambda tally: iter([Record(str(path), path)]), False, 1
+    else:
+        layout = Columns(open_table(path, options), options).files(label_names)
+        records, labelled, count = layout.records, "label" in layout.columns, estimate_lines(path) - layout.table.named
+
+    def read(tally: Tally) -> Generator[Sample, None, None]:
+        for record in records(tally):
+            file = record.main if isinstance(record.main, Path) else listed_file(record.main, path, record.where)
+            label = counted(parse_label(record.label, record.where), tally) if labelled else None
+            inputs = medium.prepare(medium.read(file), file)
+            tally.use(_file_digest(file))
+            yield Sample(inputs, label=label, shown=str(file))
+
+    return SampleStream(read, options, medium.unit, count)
+
+
+def _synthetic(medium: Medium, options: DataOptions, split: str) -> SampleStream:
+    def read(tally: Tally) -> Generator[Sample, None, None]:
+        for number in range(1, medium.synthetic_count + 1):
+            name = f"synthetic {medium.unit} {number}"
+            tally.use(split, name)
+            yield Sample(medium.prepare(medium.synthesize(f"{split} {number}"), name), shown=name)
+
+    return SampleStream(read, options, medium.unit, medium.synthetic_count, synthetic=True)
+
+
+def _file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with open_binary(path) as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,53 @@
+"""What people call their columns, and what a cell looks like."""
+
+from __future__ import annotations
+
+import math
+import re
+
+TEXT = (
+    *("text", "sentence", "content", "review", "comment", "commenttext", "body", "document", "tweet", "message"),
+    *("sentence1", "text1", "question", "query", "passage", "prompt", "input", "utterance", "tokens", "words"),
+    *("texts", "sentences", "reviewtext"),
+)
+PAIRS = (
+    *((f"{stem}{a}", f"{stem}{b}") for stem in ("sentence", "text", "question", "sent", "s") for a, b in ("12", "ab")),
+    *(("text", "textpair"), ("text", "pair"), ("premise", "hypothesis"), ("anchor", "positive")),
+    *((a, b) for a in ("query", "question") for b in ("passage", "document", "sentence", "text", "context", "answer")),
+    *(("prompt", "completion"), ("prompt", "response"), ("instruction", "output"), ("instruction", "response")),
+)
+CLASS = ("label", "labels", "class", "target", "goldlabel", "category", "sentiment", "labeltext", "labelname", "y")
+SCORE = ("score", "similarity", "similarityscore", "relatednessscore", "relevance", "label", "labels", "target")
+TRANSCRIPT = ("text", "transcript", "transcription", "sentence", "normalizedtext", "label", "target")
+FILE = (
+    *("image", "audio", "file", "filename", "path", "filepath", "imagepath", "imagefile", "img"),
+    *("audiopath", "audiofile", "audiofilepath", "wav", "wavfilename"),
+)
+MESSAGES = ("messages", "conversation", "conversations")
+INDEX = ("", "id", "idx", "index", "unnamed0")
+KNOWN = frozenset(TEXT + CLASS + SCORE + TRANSCRIPT + FILE + MESSAGES + sum(PAIRS, ()))
+
+_NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?", re.ASCII)
+_FILE_NAME = re.compile(r"\.(?:jpe?g|png|bmp|gif|webp|tiff?|ppm|pgm|wav|flac|ogg|opus|mp3|aiff?)$", re.IGNORECASE)
+
+
+def plain(name: object) -> str:
+    """A name without the case, spaces and punctuation that people vary."""
+    return re.sub(r"[\W_]+", "", str(name)[:1000].casefold())
+
+
+def as_number(cell: object) -> float | None:
+    """A finite number, written with a decimal point or a decimal comma."""
+    text = str(cell).strip().replace("\N{MINUS SIGN}", "-") if isinstance(cell, str | int | float) else ""
+    if len(text) > 64 or not _NUMBER.fullmatch(text):
+        return None
+    value = float(text.replace(",", "."))
+    return value if math.isfinite(value) else None
+
+
+def is_file_name(cell: object) -> bool:
+    return isinstance(cell, str) and _FILE_NAME.search(cell.strip()[-8:]) is not None
+
+
+def is_empty(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
