@@ -77,7 +77,8 @@ def run(arguments: Sequence[str]) -> int:
 
 def explain(error: Exception) -> tuple[str, int]:
     if hasattr(error, "format_message"):  # a usage error, whose class Typer does not export
-        return f"{error.format_message()} See --help.", BAD_INPUT
+        message = error.format_message()
+        return f"{message}{'' if message.endswith(('.', '?', ')')) else '.'} See --help.", BAD_INPUT
     if isinstance(error, QuantkitError):
         return str(error), BAD_INPUT if isinstance(error, InputError) else OTHER_FAILURE
     if isinstance(error, MemoryError):

@@ -8,7 +8,7 @@ from quantkit.architectures.build import Built, build
 from quantkit.architectures.model import Model
 from quantkit.architectures.registry import Factory
 from quantkit.backends import Backend, get_backend
-from quantkit.base.errors import InputError
+from quantkit.base.errors import InputError, warn
 from quantkit.base.units import format_size
 from quantkit.checkpoint import open_checkpoint
 from quantkit.evaluation.memory import memory_limit, packed_bytes, whole_bytes
@@ -37,6 +37,8 @@ def open_model(
             f"{checkpoint.location.weights}: quantized by another tool ({sign}). "
             "`quantkit eval MODEL --against FLOAT` can measure it."
         )
+    if config is None and (changed := checkpoint.changed_sidecar()):
+        warn(f"{checkpoint.location.folder}: {changed} is not the one that this model was quantized with.")
     return build(checkpoint, architecture)
 
 
