@@ -44,13 +44,21 @@ find_package(nanobind CONFIG REQUIRED)
 
 add_library(kernels STATIC
   kernels/drivers/attention.cpp
+  kernels/drivers/conv.cpp
+  kernels/drivers/depthwise.cpp
+  kernels/drivers/group_norm.cpp
+  kernels/drivers/image_inputs.cpp
+  kernels/drivers/images.cpp
   kernels/drivers/linear.cpp
   kernels/drivers/logits.cpp
   kernels/drivers/matrix.cpp
   kernels/drivers/packing.cpp
+  kernels/drivers/patches.cpp
   kernels/drivers/rotary.cpp
   kernels/drivers/rows.cpp
+  kernels/drivers/weight_rounding.cpp
   kernels/drivers/weights.cpp
+  kernels/drivers/window.cpp
   kernels/isa/cpu.cpp
   kernels/isa/dispatch.cpp
   kernels/isa/portable/kernels.cpp

@@ -1,17 +1,25 @@
 // The Python face of the kernels: quantkit._native. The drivers check every argument, so nothing here need be trusted.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
 #include "drivers/attention.h"
+#include "drivers/conv.h"
+#include "drivers/depthwise.h"
+#include "drivers/group_norm.h"
+#include "drivers/images.h"
 #include "drivers/linear.h"
 #include "drivers/logits.h"
 #include "drivers/rows.h"
+#include "drivers/weight_rounding.h"
 #include "isa/dispatch.h"
 
 namespace nb = nanobind;
@@ -146,6 +154,19 @@ NB_MODULE(_native, module) {
            "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "causal"_a, "window"_a.none(), "frequencies"_a.none(),
            "rotary_gain"_a, "query_norm"_a.none(), "key_norm"_a.none(), "relative_bias"_a.none());
   nb::class_<KvCache>(module, "KvCache").def(nb::init<const Engine&, const Attention&, int64_t, int64_t>());
+  nb::class_<Window>(module, "Window").def(nb::init<Pair, Pair, Pair, std::array<int64_t, 4>>());
+  nb::class_<Conv>(module, "Conv")
+      .def(nb::init<const Engine&, const std::vector<Weights>&, const std::vector<OptionalTensor>&, InputPlan,
+                    const Window&, int64_t, bool>(),
+           without_gil)
+      .def("run", &Conv::run, "engine"_a, "x"_a, "activation"_a, "residual"_a.none(), without_gil);
+  nb::class_<Depthwise>(module, "Depthwise")
+      .def(nb::init<Tensor, Tensor, Tensor, InputPlan, const Window&, int64_t>())
+      .def_ro_static("most_taps", &Depthwise::kMostExactTaps)
+      .def("run", &Depthwise::run, "engine"_a, "x"_a, "activation"_a, "residual"_a.none(), without_gil);
+  nb::class_<GroupNorm>(module, "GroupNorm")
+      .def(nb::init<int64_t, OptionalTensor, OptionalTensor, double>(), "groups"_a, "weight"_a.none(), "bias"_a.none(),
+           "eps"_a);
 
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const std::string&, int>())
@@ -160,6 +181,14 @@ NB_MODULE(_native, module) {
       .def("concat", concat, without_gil)
       .def("take_rows", take_rows, without_gil)
       .def("prepend_row", prepend_row, without_gil)
+      .def("group_norm", group_norm, without_gil)
+      .def("group_norm_backward", group_norm_backward, without_gil)
+      .def("pool_pixels", pool_pixels, without_gil)
+      .def("to_nhwc", to_nhwc, without_gil)
+      .def("to_nchw", to_nchw, without_gil)
+      .def("block_extremes", block_extremes, without_gil)
+      .def("round_blocks", round_blocks, "values"_a, "block"_a, "scales"_a, "zero_points"_a.none(), "least"_a, "most"_a,
+           without_gil)
       .def("argmax", argmax, without_gil)
       .def("compare_logits", compare_logits, without_gil);
 
