@@ -10,10 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkit.base.errors import InputError, brief, suggestion
+from quantkit.base.units import parse_size
 from quantkit.evaluation.intervals import Estimate
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-_FORM = re.compile(r"([a-z_0-9.]{1,80}?)(?:\.(value|low|high))?\s{0,9}(<=|>=|<|>)\s{0,9}([-+.\de]{1,40})(%?)", re.ASCII)
+_FORM = re.compile(r"([a-z_0-9.]{1,80}?)(?:\.(value|low|high))? ?(<=|>=|<|>) ?([-+.,\w ]{1,40}?) ?(%?)", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
+_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d\d?|\d{4,}))", re.ASCII)  # but not 1,005, which may be a thousand
+_TYPESET = str.maketrans({"\u2264": "<=", "\u2265": ">=", "\u2212": "-"})
+_MOST_GROWTH = 1000  # beyond so many times the data, the figure is as good as on the threshold
 
 
 @dataclass(frozen=True)
@@ -26,19 +31,25 @@ class Requirement:
 
     @classmethod
     def parse(cls, text: object) -> Requirement:
-        match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
-        try:
-            threshold = float(match[4]) / (100 if match[5] else 1) if match else math.nan
-        except ValueError:
-            threshold = math.nan
+        tidy = " ".join(text.translate(_TYPESET).split()) if isinstance(text, str) else ""
+        match = _FORM.fullmatch(tidy.lower())
+        threshold = _threshold(match[1], match[4], bool(match[5])) if match else math.nan
         if not match or not math.isfinite(threshold):
             raise InputError(
-                f'{brief(text)} is not a requirement. Write a metric, <= or >=, and a finite number, in quotes: "kl<=0.005".'
+                f"{brief(text)} is not a requirement. "
+                'Write a metric, <= or >=, and a finite number with a decimal point, in quotes: "kl<=0.005".'
             )
-        return cls(str(text).strip(), match[1], match[2] or "value", match[3], threshold)
+        return cls(tidy, match[1], match[2] or "value", match[3], threshold)
 
     def holds(self, value: float) -> bool:
         return math.isfinite(value) and _COMPARISONS[self.comparison](value, self.threshold)
+
+
+def _threshold(metric: str, text: str, percent: bool) -> float:
+    text = text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+    if _NUMBER.fullmatch(text):
+        return float(f"{float(text) / 100:.15g}") if percent else float(text)  # 0.7% is 0.007 to the last bit
+    return parse_size(text) if metric.endswith("bytes") and not percent else math.nan
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,7 @@ class Check:
     value: float | None
     threshold: float | None
     passed: bool
-    reason: str = ""  # why it failed, where the numbers do not say; or why a pass is in doubt
+    reason: str = ""  # why it failed, where the numbers do not say; or why the verdict is in doubt
     units_needed: int | None = None  # about how many windows or rows would decide it, where these do not
 
     def to_dict(self) -> dict[str, Any]:
@@ -57,7 +68,7 @@ class Check:
 
 def parse_requirements(texts: str | Iterable[str], known: Collection[str]) -> list[Requirement]:
     """Refuse, before any work, a requirement that could never be judged."""
-    requirements = [Requirement.parse(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    requirements = [Requirement.parse(text) for text in (texts if _is_list(texts) else [texts])]
     for requirement in requirements:
         if requirement.metric not in known:
             raise InputError(
@@ -67,40 +78,56 @@ def parse_requirements(texts: str | Iterable[str], known: Collection[str]) -> li
     return requirements
 
 
-def judge(requirement: Requirement, estimates: Mapping[str, Estimate], units: int) -> Check:
-    estimate = estimates.get(requirement.metric) if units else None
+def _is_list(texts: object) -> bool:
+    return isinstance(texts, Iterable) and not isinstance(texts, str)
+
+
+def judge(requirement: Requirement, estimates: Mapping[str, Estimate], units: int, unit: str = "sample") -> Check:
+    """`units` is how many windows, rows or files were scored, and `unit` says which."""
+    estimate = estimates.get(requirement.metric)
     value = None if estimate is None else getattr(estimate, requirement.bound)
     passed, needed = False, None
     if estimate is None:
-        reason = "it was not measured, as the data has no labels for it" if units else "nothing was scored"
+        reason = "it was not measured, as the data has no labels or too few" if units else "accuracy was not measured"
     elif not math.isfinite(estimate.value):
         reason = "the figure is not finite"
     elif value is None:
         reason = "it has no interval, or there is too little data for one"
     else:
-        needed = _units_to_decide(estimate, requirement.threshold, units)
-        unreliable = requirement.bound != "value" and not estimate.reliable
-        passed = requirement.holds(value) and not unreliable
-        doubts = ["the interval is unreliable, as too few windows or rows carry it"] * unreliable
-        if needed is not None:
-            doubts.append(
-                f"the threshold lies inside the interval; about {needed / units:.3g} times the data would decide it"
-            )
-        reason = "; ".join(doubts)
+        passed = requirement.holds(value) and (estimate.reliable or requirement.bound == "value")
+        reason, needed = _doubt(requirement, estimate, units, unit)
     return Check(requirement.text, requirement.metric, value, requirement.threshold, passed, reason, needed)
 
 
-def _units_to_decide(estimate: Estimate, threshold: float, units: int) -> int | None:
-    """An interval narrows with the root of the data. None where it already lies on one side of the threshold."""
-    if estimate.low is None or estimate.high is None or not estimate.low < threshold < estimate.high:
-        return None
-    reach = (estimate.high if threshold > estimate.value else estimate.low) - estimate.value
-    margin = threshold - estimate.value
-    return math.ceil(units * min(abs(reach / margin), 1e3) ** 2) if margin else None
+def _doubt(requirement: Requirement, estimate: Estimate, units: int, unit: str) -> tuple[str, int | None]:
+    """Why more data might change the verdict, and about how much would settle it."""
+    low, high, threshold = estimate.low, estimate.high, requirement.threshold
+    if low is None or high is None:
+        return "", None
+    unreliable = "" if estimate.reliable else f"the interval is unreliable, as too few {unit}s carry it"
+    if requirement.holds(low) == requirement.holds(high):
+        if not unreliable or not requirement.holds(estimate.value):
+            return "", None
+        return f"{unreliable}; try {_rounded(4 * units):,} {unit}s or more", _rounded(4 * units)
+    # An interval narrows with the root of the data.
+    margin = abs(threshold - estimate.value)
+    reach = abs((high if requirement.holds(estimate.value) == requirement.holds(low) else low) - estimate.value)
+    if not reach < margin * math.sqrt(_MOST_GROWTH):
+        needed, advice = None, "and so near the figure that no likely amount of data would decide it"
+    else:
+        needed = _rounded(max(units * (reach / margin) ** 2, 4 * units if unreliable else units + 1))
+        advice = f"and about {needed:,} {unit}s would decide it"
+    return "; ".join(filter(None, (unreliable, f"the threshold lies inside the interval, {advice}"))), needed
+
+
+def _rounded(count: float) -> int:
+    """Up, to two digits."""
+    step = 10 ** max(len(str(int(count))) - 2, 0)
+    return math.ceil(count / step) * step
 
 
 def finite_checks(estimates: Mapping[str, Estimate]) -> list[Check]:
     """An output that overflowed fails the gate, whatever was required."""
-    broken = next((name for name, estimate in estimates.items() if math.isnan(estimate.value)), None)
+    broken = next((name for name, estimate in estimates.items() if not math.isfinite(estimate.value)), None)
     reason = "a model's outputs hold NaN or infinite values"
     return [Check("finite outputs", broken, None, None, False, reason)] if broken else []

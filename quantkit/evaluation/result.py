@@ -8,11 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.base.errors import InputError, brief
 from quantkit.evaluation.gate import Check
 from quantkit.evaluation.intervals import Estimate
 
 SCHEMA_VERSION = 1
 SIZE_FIGURES = ("bytes", "bits_per_weight")
+_PARTS: dict[str, type] = {
+    "samples": int,
+    **dict.fromkeys(("model", "task", "summary"), str),
+    **dict.fromkeys(("data", "recipe", "environment", "spread"), dict),
+    **dict.fromkeys(("changed", "layers", "blocks", "warnings"), list),
+}
 
 
 def json_ready(value: Any) -> Any:
@@ -49,7 +56,29 @@ class Report:
     spread: dict[str, Any] = field(default_factory=dict)
     changed: list[dict[str, Any]] = field(default_factory=list)
     layers: list[dict[str, Any]] = field(default_factory=list)
+    blocks: list[dict[str, Any]] = field(default_factory=list)
+    baseline: dict[str, Any] | None = None
     warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_dict(cls, document: dict[str, Any], where: object = "The report") -> Report:
+        """A saved report's measurements, without the verdicts on them."""
+        advice = "Give a file that `quantkit eval --report FILE.json` wrote."
+        version = document.get("schema_version")
+        if "metrics" not in document or version is None:
+            raise InputError(f"{where}: not the report of one evaluation. {advice}")
+        if version != SCHEMA_VERSION:
+            raise InputError(f"{where}: has schema version {brief(version)}, and this quantkit reads {SCHEMA_VERSION}.")
+        try:
+            parts = {name: _typed(document.get(name, kind()), kind) for name, kind in _PARTS.items()}
+            _check_spread(parts["spread"])
+            _typed(parts["data"].get("units", 0), int)
+            metrics = {name: _estimate(_typed(item, dict)) for name, item in _typed(document["metrics"], dict).items()}
+            original, quantized = _typed(document["float"], dict), _typed(document["quantized"], dict)
+            _number(_typed(quantized["bytes"], int))
+        except (KeyError, TypeError, OverflowError) as error:
+            raise InputError(f"{where}: a damaged report ({type(error).__name__}: {error}). {advice}") from None
+        return cls(original=original, quantized=quantized, metrics=metrics, **parts)
 
     @property
     def passed(self) -> bool:
@@ -59,10 +88,10 @@ class Report:
         """All that a requirement can name."""
         sides = (("float.", self.original), ("quantized.", self.quantized), ("", self.quantized))
         figures = {
-            prefix + name: Estimate(value)
+            prefix + name: Estimate(math.nan if value is None else value)
             for prefix, side in sides
             for name, value in side.items()
-            if isinstance(value, int | float)
+            if isinstance(value, int | float) or value is None
         }
         return figures | self.metrics
 
@@ -83,6 +112,36 @@ class Report:
             "spread": self.spread,
             "changed": self.changed,
             "layers": self.layers,
+            "blocks": self.blocks,
+            "baseline": self.baseline,
             "warnings": self.warnings,
         }
         return dict(json_ready(document))
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{brief(value)} is no {kind.__name__}")
+    return value
+
+
+def _number(value: Any) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float)):
+        raise TypeError(f"{brief(value)} is no number")
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _estimate(item: dict[str, Any]) -> Estimate:
+    value, low, high = _number(item["value"]), _number(item.get("low")), _number(item.get("high"))
+    return Estimate(math.nan if value is None else value, low, high, bool(item.get("reliable")))
+
+
+def _check_spread(spread: dict[str, Any]) -> None:
+    if counts := _typed(spread.get("counts", []), list):
+        edges = _typed(spread["edges"], list)
+        _typed(spread["metric"], str)
+        in_range = all(0 <= _typed(n, int) < 2**63 for n in counts) and all(
+            1e-30 < (_number(e) or 0) < 1e30 for e in edges
+        )
+        if len(edges) != len(counts) + 1 or not in_range:
+            raise TypeError("its spread is no histogram")

@@ -1,0 +1,228 @@
+"""The executor of a Dask cluster. Its workers run the same functions as one machine does."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import pickle
+import threading
+import time
+import uuid
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any
+
+from quantkit.base import progress
+from quantkit.base.errors import InputError, QuantkitError, QuantkitWarning, collecting_warnings, import_extra, warn
+from quantkit.execution.executors import Result, Unit
+
+CONNECT_SECONDS = 8
+NO_WORKER_SECONDS = 60
+_POLL_SECONDS = 0.05
+_AHEAD = 4  # results that may wait for an earlier one, for each unit that can be running
+_END = object()
+
+Identify = Callable[[], Mapping[str, str]]
+"""What must be the same on every machine for the results to be, such as versions, by name."""
+
+
+class LostUnitError(QuantkitError):
+    """Every worker that took one unit died. The cluster itself may be well."""
+
+
+@dataclass(frozen=True)
+class _Twin:
+    """What a worker must have in common with the machine that sends it work."""
+
+    identify: Identify
+    expected: Mapping[str, str]
+
+    def check(self) -> None:
+        from distributed import get_worker
+
+        self.compare(get_worker().address, self.identify())
+
+    def compare(self, worker: str, found: Mapping[str, str] | BaseException) -> None:
+        if isinstance(found, BaseException):
+            raise InputError(f"The worker {worker} cannot run this work: {found}")
+        for name, ours in self.expected.items():
+            if found.get(name) != ours:
+                remedy = "Set QUANTKIT_ISA to one set" if name == "kernel set" else "Install the same"
+                raise InputError(
+                    f"The worker {worker} is refused: its {name} is {found.get(name)}, and this machine's is {ours}. "
+                    f"{remedy} on every machine."
+                )
+
+
+_turn = threading.Lock()
+_kept: dict[str, Callable[[Any], Any]] = {}  # on a worker: the latest work, with the models that it has loaded
+
+
+def _run(token: str, payload: bytes, alone: bool, unit: bytes) -> tuple[bytes, list[str]]:
+    """On a worker. Units and results travel as bytes, so that Dask neither searches nor converts them."""
+    with _turn:
+        if token not in _kept:
+            _kept.clear()
+            twin, work = pickle.loads(payload)
+            twin.check()
+            _kept[token] = pickle.loads(work)
+        function = _kept[token]
+    with _turn if alone else contextlib.nullcontext(), collecting_warnings() as heard:
+        warnings.filterwarnings("ignore", category=QuantkitWarning)
+        return pickle.dumps(function(pickle.loads(unit))), heard
+
+
+def _forget(tokens: list[str]) -> None:
+    for token in tokens:
+        _kept.pop(token, None)
+
+
+class Cluster:
+    """Work that holds state, such as a model, runs one unit at a time on a worker, and may use all its threads.
+
+    A plain function runs on each of the worker's threads.
+    """
+
+    def __init__(self, client: Any, address: str, identify: Identify) -> None:
+        self._client, self._address = client, address
+        self._twin = _Twin(identify, identify())
+        self._tokens: list[str] = []
+        with self._explained():
+            workers = self._workers()
+            # This comes first, as it needs no quantkit on the worker to say that there is none.
+            for worker, spec in client.run(_finder(), "quantkit.execution.cluster").items():
+                if not spec:
+                    raise InputError(f"The worker {worker} does not have this version of quantkit. Install it there.")
+            for worker, found in client.run(identify, on_error="return").items():
+                self._twin.compare(worker, found)
+        self.size, self.threads = len(workers), min(workers.values())
+
+    def map(self, work: Callable[[Unit], Result], units: Iterable[Unit]) -> Iterator[Result]:
+        from cloudpickle import dumps
+        from distributed import wait
+
+        token, alone, rest = uuid.uuid4().hex, not inspect.isfunction(work), iter(units)
+        self._tokens.append(token)
+        pending: deque[tuple[Any, str]] = deque()
+        with self._explained():
+            # A task, unlike scattered data, is made again when the worker that holds it dies.
+            payload = self._client.submit(bytes, dumps((self._twin, dumps(work))), key=f"quantkit-work-{token}")
+        more = True
+        while more or pending:
+            with self._explained():
+                slots = {worker: 1 if alone else threads for worker, threads in self._workers().items()}
+            busy = Counter(worker for future, worker in pending if not future.done())
+            while more and len(pending) < _AHEAD * sum(slots.values()):
+                # Dask would favour the worker that holds the payload, so each unit names its own.
+                worker = min(slots, key=lambda name: busy[name] / slots[name])
+                if busy[worker] >= slots[worker]:
+                    break
+                if (unit := next(rest, _END)) is _END:
+                    more = False
+                    break
+                place = {"workers": [worker], "allow_other_workers": True, "key": f"quantkit-{uuid.uuid4().hex}"}
+                with self._explained():
+                    pending.append((self._client.submit(_run, token, payload, alone, dumps(unit), **place), worker))
+                busy[worker] += 1
+            if pending and (found := self._result(pending[0][0])):
+                pending.popleft()
+                for message in found[1]:
+                    warn(message)
+                yield pickle.loads(found[0])
+            elif running := [future for future, _ in pending if not future.done()]:
+                with self._explained(), contextlib.suppress(TimeoutError):
+                    wait(running, timeout=10 * _POLL_SECONDS, return_when="FIRST_COMPLETED")
+
+    def release(self) -> None:
+        """Free the models that the workers hold."""
+        with contextlib.suppress(Exception):
+            self._client.run(_forget, self._tokens, on_error="ignore", callback_timeout=CONNECT_SECONDS)
+
+    def _result(self, future: Any) -> tuple[bytes, list[str]] | None:
+        """None until it is here: a finished result can be lost with its worker, and then Dask makes it again."""
+        with self._explained():
+            if not future.done():
+                return None
+            if future.status != "error":
+                try:
+                    return self._client.gather(future, callback_timeout=NO_WORKER_SECONDS)
+                except TimeoutError:
+                    return None
+            error = future.exception()
+        if type(error).__name__ == "KilledWorker":
+            raise LostUnitError(
+                "Every worker that took one piece of the work died, most likely for lack of memory. Try --max-memory."
+            ) from error
+        raise error
+
+    def _workers(self) -> dict[str, int]:
+        """Their threads by address, once there is at least one."""
+        start, told = time.monotonic(), False
+        while not (workers := self._client.nthreads()):
+            if time.monotonic() - start > NO_WORKER_SECONDS:
+                raise QuantkitError(f"{self._address}: no worker came. Start one with `dask worker {self._address}`.")
+            if not told:
+                progress.note(f"Waiting up to {NO_WORKER_SECONDS} s for a worker to join {self._address}.")
+            told = True
+            time.sleep(_POLL_SECONDS)
+        return dict(workers)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except QuantkitError:
+            raise
+        except (Exception, CancelledError) as error:
+            if self._client.status == "running" and not isinstance(error, OSError | CancelledError):
+                raise
+            raise QuantkitError(f"{self._address}: the cluster was lost. See its logs, and run this again.") from error
+
+
+def _finder() -> Callable[[str], bool]:
+    def has(module: str) -> bool:  # being nested, it travels by value
+        try:
+            __import__(module)
+        except ImportError:
+            return False
+        return True
+
+    return has
+
+
+@contextlib.contextmanager
+def connect(address: str, identify: Identify) -> Iterator[Cluster]:
+    """The cluster of the scheduler at `address`, such as tcp://10.0.0.5:8786."""
+    if not isinstance(address, str) or not address.strip():  # given none, Dask would start a cluster of its own
+        raise InputError("--cluster needs a Dask scheduler's address, such as tcp://10.0.0.5:8786.")
+    distributed = import_extra("distributed", "cluster", "--cluster")
+    logger = logging.getLogger("distributed")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL + 1)  # what it logs with a traceback is raised too, and explained here
+    try:
+        try:
+            client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, TimeoutError) as error:
+            raise QuantkitError(
+                f"{address}: no Dask scheduler answered within {CONNECT_SECONDS} s. "
+                "Check the address, or start one with `dask scheduler`."
+            ) from error
+        except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+            raise InputError(f"{address}: not a scheduler's address, such as tcp://10.0.0.5:8786 ({error}).") from error
+        try:
+            cluster = Cluster(client, address, identify)
+            try:
+                yield cluster
+            except Exception:
+                cluster.release()
+                raise
+            cluster.release()  # but not on Ctrl-C, which must not wait
+        finally:
+            with contextlib.suppress(Exception):
+                client.close(timeout=0.5)
+    finally:
+        logger.setLevel(level)
