@@ -18,6 +18,13 @@ def host_tensor(array: np.ndarray) -> np.ndarray:
     return np.require(array, np.int32, "CA")
 
 
+def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    try:
+        return x.reshape(shape)
+    except ValueError:
+        raise InputError(f"Shape {list(x.shape)} cannot become {list(shape)}.") from None
+
+
 def check_matrix(x: Tensor, width: int) -> None:
     if len(x.shape) != 2 or x.shape[1] != width:
         raise InputError(f"This layer takes rows of {width} values, not shape {list(x.shape)}.")

@@ -34,6 +34,7 @@ class Task:
     source: Source
     description: Description | None
     slots: dict[str, Slot]
+    rounder: rounding.Rounder | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def run(task: Task) -> Done:
         assert isinstance(weight, QTensor)
         _append(writers, weight.scales, weight.zero_points)
         writers["codes"].append(pack_codes(weight.codes, weight.scheme.bits))
-    elif (read := _Rounding(task.name, source, description).write(writers)) is None:
+    elif (read := _Rounding(task.name, source, description, task.rounder or rounding).write(writers)) is None:
         return Done({}, needs_f32=True)
     for suffix, values in description.multipliers().items() if description else ():
         writers[suffix].append(values)
@@ -99,8 +100,8 @@ def boxes(shape: Shape, block_shape: Shape, whole_from: int) -> Iterator[Box]:
 
 
 class _Rounding:
-    def __init__(self, name: str, source: Source, description: Description) -> None:
-        self.name, self.source, self.description = name, source, description
+    def __init__(self, name: str, source: Source, description: Description, rounder: rounding.Rounder) -> None:
+        self.name, self.source, self.description, self.rounder = name, source, description, rounder
         whole_from = description.input_axis if description.plan.transforms else len(source.shape)
         self.boxes = list(boxes(source.shape, description.block_shape, whole_from if isinstance(source, Stored) else 0))
 
@@ -122,7 +123,7 @@ class _Rounding:
                 _append(writers, scales, zero_points)
             cells = self._cells(box) if shared else ...
             points = None if zero_points is None else zero_points[cells]
-            codes = rounding.round_blocks(values, scales[cells], points, block_shape, scheme)
+            codes = self.rounder.round_blocks(values, scales[cells], points, block_shape, scheme)
             writers["codes"].append(pack_codes(codes, scheme.bits))
         return digest.hexdigest()
 
@@ -154,7 +155,7 @@ class _Rounding:
             return transformed(values, self.description.plan, self.description.input_axis)
 
     def _ranges(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        low, high = rounding.extremes(values, self.description.block_shape)
+        low, high = self.rounder.extremes(values, self.description.block_shape)
         if np.isfinite(low).all() and np.isfinite(high).all():
             return low, high
         with np.errstate(over="ignore"):

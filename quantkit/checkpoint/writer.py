@@ -18,6 +18,7 @@ from quantkit.checkpoint.format import BLANK_CHECKSUM, Description, Quantized, R
 from quantkit.checkpoint.stored import DTYPE_NAMES, Stored, stored_bytes
 from quantkit.execution import Executor, Inline
 from quantkit.quant import InputPlan, QTensor, Scheme
+from quantkit.quant.rounding import Rounder
 from quantkit.quant.scheme import Shape
 from quantkit.quant.sources import Held, Source
 
@@ -48,13 +49,14 @@ def write_model(
     original: Mapping[str, Stored] | None = None,
     executor: Executor | None = None,
     sharded: bool = False,
+    rounder: Rounder | None = None,
 ) -> None:
     """Write to a staged `file`, or if `sharded` and large, to shards named after it. `original` is the float model."""
     original, executor = original or {}, executor or Inline()
     described = {name: found for name, entry in entries.items() if (found := _describe(entry, original.get(name)))}
     while True:
         writing = _Writing(file, entries, described, record, sharded)
-        done = writing.fill(original, executor)
+        done = writing.fill(original, executor, rounder)
         wider = [name for name in described if done[name].needs_f32]
         if not wider:
             writing.seal(done, original)
@@ -132,13 +134,15 @@ class _Writing:
         described = {name: self.described[name] for name in names if name in self.described}
         return file_format.metadata(self.record, described, checksums)
 
-    def fill(self, original: Mapping[str, Stored], executor: Executor) -> dict[str | tuple[str], streaming.Done]:
+    def fill(
+        self, original: Mapping[str, Stored], executor: Executor, rounder: Rounder | None
+    ) -> dict[str | tuple[str], streaming.Done]:
         """Results by name; and under (name,), those of float tensors that were read for their checksum alone."""
         tasks: dict[str | tuple[str], streaming.Task] = {}
         for layout, names in self.shards:
             for name in names:
                 slots = {suffix: layout.slot(_stored_name(name, suffix)) for suffix in self.parts[name]}
-                tasks[name] = streaming.Task(name, self.entries[name].source, self.described.get(name), slots)
+                tasks[name] = streaming.Task(name, self.entries[name].source, self.described.get(name), slots, rounder)
         for name, tensor in original.items():
             if name not in self.entries or self.entries[name].source != tensor:
                 tasks[(name,)] = streaming.Task(name, tensor, None, {})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 import numpy as np
 
 from quantkit.quant import blocks
@@ -15,12 +17,23 @@ _LARGEST = np.finfo(np.float32).max
 _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
+class Rounder(Protocol):
+    """The two passes over a weight's values. This module is one, and the native kernels make a faster one."""
+
+    def extremes(self, values: Array, block_shape: Shape) -> tuple[Array, Array]: ...
+
+    def round_blocks(
+        self, values: Array, scales: Array, zero_points: Array | None, block_shape: Shape, scheme: Scheme
+    ) -> Array: ...
+
+
 def extremes(values: Array, block_shape: Shape) -> tuple[Array, Array]:
     """Each block's MinMax range as float32, widened to include zero. A NaN in a block shows in its range."""
     xp = namespace(values)
     blocked = blocks.split(values.astype(np.float32, copy=False), block_shape)
     axes = blocks.within(blocked)
-    return xp.asarray(xp.minimum(blocked.min(axis=axes), 0)), xp.asarray(xp.maximum(blocked.max(axis=axes), 0))
+    low, high = xp.minimum(blocked.min(axis=axes), 0), xp.maximum(blocked.max(axis=axes), 0)
+    return xp.asarray(low + 0), xp.asarray(high + 0)  # which of 0 and -0 is larger depends on the machine
 
 
 def ideal_scales(low: Array, high: Array, scheme: Scheme) -> Array:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.architectures.build import Built
+from quantkit.backends import native
 from quantkit.base import atomic
 from quantkit.base.errors import InputError
 from quantkit.checkpoint import Checkpoint, sidecars
@@ -63,11 +64,12 @@ def save_quantized(
     )
     if lone:
         with atomic.staged_file(output) as staged:
-            write_model(staged, kept, record, checkpoint.stored, executor)
+            write_model(staged, kept, record, checkpoint.stored, executor, rounder=native.rounder())
         return
     with atomic.staged_folder(output) as staged:
         sidecars.copy_sidecars(folder, staged)
-        write_model(staged / (QUANTIZED_STEM + _SUFFIX), kept, record, checkpoint.stored, executor, sharded=True)
+        weights = staged / (QUANTIZED_STEM + _SUFFIX)
+        write_model(weights, kept, record, checkpoint.stored, executor, sharded=True, rounder=native.rounder())
 
 
 def the_quantized_model(given: str | Path | None) -> str | Path:

@@ -70,7 +70,9 @@ QK_INLINE void fold_taps(const Taps& given, Floats start, Step step, End end) {
 void largest_of_taps(const Taps& taps, float* out) {
   const auto step = [pixels = taps.pixels](Floats peak, int64_t tap, int64_t at, int64_t n) {
     const Floats x = load_some(pixels[tap] + at, n);
-    return max(if_less(x, peak, peak, x), peak);  // the first keeps a NaN in x, and the second one in the peak
+    // Each keeps a NaN in its second operand, and so does the union of their bits.
+    const Ints a = as_ints(max(peak, x)), b = as_ints(max(x, peak));
+    return as_floats(a ^ b ^ (a & b));
   };
   fold_taps(taps, -as_floats(splat(kInfinityBits)), step,
             [=](Floats peak, int64_t at, int64_t n) { store_some(out + at, peak, n); });

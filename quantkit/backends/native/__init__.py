@@ -9,6 +9,7 @@ from pathlib import Path
 
 from quantkit.backends.protocol import Backend
 from quantkit.base.errors import InputError, brief
+from quantkit.quant.rounding import Rounder
 
 _EXTENSION = "quantkit._native"
 
@@ -31,8 +32,8 @@ def kernel_sets() -> list[str]:
     return [] if unavailable() else importlib.import_module(_EXTENSION).kernel_sets()
 
 
-def create(threads: int, kernels: str | None = None) -> Backend:
-    """The shared backend for a kernel set: the one given, the one that QUANTKIT_ISA names, or the fastest."""
+def _choose(kernels: str | None) -> str:
+    """The kernel set given, the one that QUANTKIT_ISA names, or the fastest."""
     if reason := unavailable():
         raise InputError(f"The native backend cannot run: {reason}.")
     runnable = kernel_sets()
@@ -40,7 +41,21 @@ def create(threads: int, kernels: str | None = None) -> Backend:
     if chosen not in runnable:
         source = "The kernel set" if kernels else "QUANTKIT_ISA"
         raise InputError(f"{source} is {brief(chosen)}, but this CPU runs only these: {', '.join(runnable)}.")
-    return _shared(threads, chosen)
+    return chosen
+
+
+def create(threads: int, kernels: str | None = None) -> Backend:
+    """The shared backend for these settings."""
+    return _shared(threads, _choose(kernels))
+
+
+def rounder(kernels: str | None = None) -> Rounder | None:
+    """A fast way to round weights, or None where the kernels are not built. The codes are the same either way."""
+    if unavailable():
+        return None
+    from quantkit.backends.native.rounding import NativeRounder
+
+    return NativeRounder(_choose(kernels))
 
 
 @functools.cache

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from quantkit.backends import specs
-from quantkit.backends.checks import check_shape, host_tensor
-from quantkit.backends.native import layers
+from quantkit.backends.checks import check_shape, host_tensor, reshaped
+from quantkit.backends.native import images, layers
 from quantkit.backends.native.layers import extension
 from quantkit.backends.protocol import Cache, LogitComparison, Packed, Sequences
-from quantkit.backends.reference import ReferenceBackend
 from quantkit.base.errors import check_choice
 
 
@@ -23,7 +22,6 @@ class NativeBackend:
         self.threads = threads
         self.kernels = kernels
         self._engine = extension.Engine(kernels, threads)
-        self._reference = ReferenceBackend(threads)
 
     def upload(self, array: np.ndarray) -> np.ndarray:
         return host_tensor(array)
@@ -60,25 +58,25 @@ class NativeBackend:
         return self._engine.embed(ids, table)
 
     def pack_conv(self, spec: specs.ConvSpec) -> Packed:
-        return spec
+        return images.convolution(self._engine, spec)
 
     def conv(
         self, x: np.ndarray, layer: Packed, activation: str | None = None, residual: np.ndarray | None = None
     ) -> np.ndarray:
-        return np.ascontiguousarray(self._reference.conv(x, layer, activation, residual))
+        return layer.run(self._engine, x, layers.activation(activation), residual)
 
     def pack_norm(self, spec: specs.NormSpec) -> Packed:
-        return spec if spec.kind == "group" else layers.row_norm(spec)
+        return images.group_norm(spec) if spec.kind == "group" else layers.row_norm(spec)
 
     def norm(self, x: np.ndarray, layer: Packed) -> np.ndarray:
-        if isinstance(layer, specs.NormSpec):
-            return self._reference.norm(x, layer)
+        if isinstance(layer, extension.GroupNorm):
+            return self._engine.group_norm(x, layer)
         return self._engine.norm(x, layer)
 
     def group_norm_backward(
         self, x: np.ndarray, dy: np.ndarray, layer: Packed
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self._reference.group_norm_backward(x, dy, layer)
+        return self._engine.group_norm_backward(x, dy, layer)
 
     def pack_attention(self, spec: specs.AttentionSpec) -> Packed:
         return layers.attention(spec)
@@ -94,7 +92,7 @@ class NativeBackend:
         return self._engine.pool_tokens(x, sequences.offsets, extension.TokenPooling[mode])
 
     def pool_pixels(self, x: np.ndarray, spec: specs.PoolSpec) -> np.ndarray:
-        return np.ascontiguousarray(self._reference.pool_pixels(x, spec))
+        return self._engine.pool_pixels(x, images.pooling_window(spec, x.shape), spec.kind == "max")
 
     def activate(self, x: np.ndarray, activation: str) -> np.ndarray:
         return self._engine.activate(x, layers.activation(activation))
@@ -115,13 +113,13 @@ class NativeBackend:
         return self._engine.prepend_row(x, row)
 
     def reshape(self, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        return self._reference.reshape(x, shape)
+        return reshaped(x, shape)
 
     def to_nhwc(self, x: np.ndarray) -> np.ndarray:
-        return self._reference.to_nhwc(x)
+        return self._engine.to_nhwc(x)
 
     def to_nchw(self, x: np.ndarray) -> np.ndarray:
-        return self._reference.to_nchw(x)
+        return self._engine.to_nchw(x)
 
     def argmax(self, x: np.ndarray) -> np.ndarray:
         return self._engine.argmax(x)

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from quantkit.backends import specs
-from quantkit.backends.checks import check_indices, check_matrix, check_rank, check_shape, host_tensor
+from quantkit.backends.checks import check_indices, check_matrix, check_rank, check_shape, host_tensor, reshaped
 from quantkit.backends.protocol import LogitComparison, Sequences
 from quantkit.backends.reference import floats, products
 from quantkit.backends.reference.attention import attend
@@ -164,10 +164,7 @@ class ReferenceBackend:
         return np.insert(samples, 0, row, axis=1).reshape(-1, len(row))
 
     def reshape(self, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        try:
-            return x.reshape(shape)
-        except ValueError:
-            raise InputError(f"Shape {list(x.shape)} cannot become {list(shape)}.") from None
+        return reshaped(x, shape)
 
     def to_nhwc(self, x: np.ndarray) -> np.ndarray:
         check_rank(x, 4)
