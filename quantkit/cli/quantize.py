@@ -2,60 +2,73 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from quantkit.base.units import format_size
-from quantkit.cli import flags, terminal
+from quantkit.cli import flags, recipe_flags, terminal
+from quantkit.cli.data_flags import with_data_flags
 
 
 @flags.with_voice
+@with_data_flags
+@recipe_flags.with_setting_flags
 def command(
     model: flags.ModelArgument,
+    *,
     output: flags.Output = None,
     force: flags.Force = False,
-    exclude: Annotated[
-        list[str] | None, Option(metavar="GLOB", help="Keep these tensors float. May be repeated.")
+    preset: Annotated[
+        str | None, Option(metavar="plain|fast|accurate", help="plain, the default, needs no data; the others use it.")
     ] = None,
-    granularity: Annotated[str | None, Option(metavar="tensor|channel|block", help="What shares a scale.")] = None,
-    block_size: Annotated[int | None, Option(metavar="N", help="Weights in a block.")] = None,
-    bits: Annotated[int | None, Option(metavar="8|4", help="Bits in a code.")] = None,
-    affine: Annotated[bool | None, Option("--affine/--symmetric", help="With or without zero points.")] = None,
-    scale_dtype: Annotated[str | None, Option(metavar="f16|f32", help="How scales are stored.")] = None,
-    activations: Annotated[str | None, Option(metavar="dynamic|static|float", help="How inputs are rounded.")] = None,
+    recipe: Annotated[str | None, Option(metavar="FILE.toml", help="Settings for each pattern of layers.")] = None,
+    target: recipe_flags.Target = None,
+    exclude: recipe_flags.Exclude = None,
+    settings: dict[str, Any],
+    data_options: dict[str, Any],
     revision: flags.Revision = None,
     config: flags.Config = None,
     architecture: flags.Architecture = None,
+    backend: flags.Backend = "auto",
     threads: flags.Threads = None,
+    max_memory: flags.MaxMemory = None,
+    cluster: flags.Cluster = None,
     as_json: flags.Json = False,
 ) -> None:
     """Quantize a float model. It writes ./<name>-int8/, or one file if OUT ends in .safetensors."""
     from quantkit.checkpoint import open_checkpoint
     from quantkit.workflows.quantize import quantize
 
+    given = {
+        key: value for key, value in data_options.items() if value is not None and (key, value) != ("min_context", 0)
+    }
     path = quantize(
         model,
         output,
-        force=force,
+        preset=preset,
+        recipe=recipe,
+        target=target,
         exclude=exclude or (),
-        granularity=granularity,
-        block_size=block_size,
-        bits=bits,
-        affine=affine,
-        scale_dtype=scale_dtype,
-        activations=activations,
+        force=force,
         revision=revision,
         config=config,
         architecture=architecture,
+        backend=backend,
         threads=threads,
+        max_memory=max_memory,
+        cluster=cluster,
+        **settings,
+        **given,
     )
     written = open_checkpoint(path)
+    assert written.record is not None
     count = sum(tensor.scheme is not None for tensor in written.tensors.values())
     bits_per_weight = 8 * written.nbytes / written.weight_count
+    calibration = written.record.notes.get("calibration")
     if as_json:
         facts = {"bytes": written.nbytes, "bits_per_weight": bits_per_weight, "quantized_tensors": count}
-        terminal.show_json({"output": str(path), **facts, "recipe": written.record and written.record.recipe})
+        terminal.show_json({"output": str(path), **facts, "recipe": written.record.recipe, "calibration": calibration})
         return
     terminal.show(
         f"Wrote {path}: {count} tensors quantized, {format_size(written.nbytes)}, {bits_per_weight:.2f} bits a weight."

@@ -11,12 +11,15 @@ Document = dict[str, Any]
 
 _CHANNELS = {"granularity": "channel", "scale_dtype": "f32"}
 _BLOCKS = {"granularity": "block", "scale_dtype": "f16"}
+_PLAIN_CONVOLUTIONS = {"rotate": False, "smooth": False, "affine_activations": True}
 _TABLES = ["embedding", "head"]
 
 
 def preset_document(preset: str, bits: int, target: str | None) -> Document:
+    if target == "onnx":
+        return _for_onnx(preset, bits)
     document = {"plain": _plain, "fast": _fast, "accurate": _accurate}[preset](bits)
-    return document if target is None else _for_target(document, preset, bits, target)
+    return document if target is None else _for_language_runtime(document, preset, bits, target)
 
 
 def _plain(bits: int) -> Document:
@@ -26,16 +29,12 @@ def _plain(bits: int) -> Document:
 def _fast(bits: int) -> Document:
     methods = {"rotate": True, "smooth": True}
     if bits == 4:  # sixteen codes cannot span a whole row
-        return {**methods, "block_size": 64, "calibration": "mse", "rules": [_head(_CHANNELS)]}
+        return {**methods, "block_size": 64, "calibration": "mse", "rules": [{"role": "head", **_CHANNELS}]}
     rules = [
-        {"role": "conv", "rotate": False, "smooth": False, "affine_activations": True},
+        {"role": "conv", **_PLAIN_CONVOLUTIONS},
         {"role": ["embedding", "other"], **_BLOCKS},  # no product runs over these, so blocks cost no time
     ]
     return {**_CHANNELS, **methods, "rules": rules}
-
-
-def _head(settings: Document) -> Document:
-    return {"role": "head", **settings}
 
 
 def _accurate(bits: int) -> Document:
@@ -43,16 +42,22 @@ def _accurate(bits: int) -> Document:
     return {**methods, "fit_plain": True, "rules": [{"role": "conv", "affine_activations": True}]}
 
 
-def _for_target(document: Document, preset: str, bits: int, target: str) -> Document:
-    """No foreign format transforms a layer's input, so nothing is rotated, and smoothing is folded."""
+def _for_onnx(preset: str, bits: int) -> Document:
+    """The graph rotates and smooths as it runs. ONNX Runtime is slower than float on blocks, so int8 is by channel."""
+    document = _fast(bits) | {"headroom": True, "smooth": preset != "plain", "gptq": preset == "accurate"}
+    if bits == 4:
+        document["rules"].append({"role": "conv", **_CHANNELS, "bits": 8, **_PLAIN_CONVOLUTIONS})
+    return document
+
+
+def _for_language_runtime(document: Document, preset: str, bits: int, target: str) -> Document:
+    """llama.cpp and vLLM do not transform a layer's input, so nothing is rotated, and smoothing is folded."""
     methods = {key: document[key] for key in ("smooth", "gptq", "calibration") if key in document}
     methods["fold"] = "smooth" in methods
     if target == "gguf":
         return {**methods, "rules": []}
-    if target == "compressed-tensors":
-        scheme = _CHANNELS if preset == "fast" and bits == 8 else {"activations": "float"}
-        return {**methods, **scheme, "rules": [{"role": [*_TABLES, "conv", "other"], "float": True}]}
-    return {**methods, "rules": [{"role": "conv", **_CHANNELS, "activations": "static", "affine_activations": True}]}
+    scheme = _CHANNELS if preset == "fast" and bits == 8 else {"activations": "float"}
+    return {**methods, **scheme, "rules": [{"role": [*_TABLES, "conv", "other"], "float": True}]}
 
 
 def narrow_table_rule() -> Document:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import builtins
 from dataclasses import dataclass, fields
 
-from quantkit.base.errors import check_choice
+from quantkit.base.errors import InputError, brief, check_choice
 from quantkit.quant.inputs import ACTIVATIONS, ROTATION_SIZES, InputPlan, Rotate
 from quantkit.quant.roles import TensorInfo
 from quantkit.quant.scheme import Scheme
 
 CALIBRATIONS = ("minmax", "percentile", "mse")
 _RUN_ROLES = ("linear", "conv", "head")
+_FEWEST_SMOOTHED = 8  # inputs; an image's colours are alike already
 _LEAST_ROTATION = 8  # shorter runs spread an outlier too little to pay for their time
 
 
@@ -29,19 +31,23 @@ class Settings:
     activations: str = "dynamic"
     affine_activations: bool = False
     calibration: str = "minmax"
+    percentile: builtins.float = 99.99
     rotate: bool = False
     rotation_size: int = 64
     smooth: bool = False
     fold: bool = False
     gptq: bool = False
+    headroom: bool = False
     float: bool = False
 
     def __post_init__(self) -> None:
         check_choice("activations", self.activations, ACTIVATIONS)
         check_choice("calibration", self.calibration, CALIBRATIONS)
         check_choice("rotation_size", self.rotation_size, ROTATION_SIZES)
-        for name in ("affine_activations", "rotate", "smooth", "fold", "gptq", "float"):
+        for name in ("affine_activations", "rotate", "smooth", "fold", "gptq", "headroom", "float"):
             check_choice(name, getattr(self, name), (False, True))
+        if type(self.percentile) not in (int, float) or not 50 < self.percentile <= 100:
+            raise InputError(f"percentile must be a number above 50 and at most 100, not {brief(self.percentile)}.")
         Scheme(self.granularity, self.block_size, self.bits, self.affine, self.scale_dtype)
 
     def scheme_for(self, tensor: TensorInfo) -> Scheme:
@@ -49,14 +55,25 @@ class Settings:
         return scheme.for_convolution(tensor.shape) if tensor.role == "conv" else scheme
 
     def smooths(self, tensor: TensorInfo) -> bool:
-        return self.smooth and tensor.role in _RUN_ROLES and tensor.groups == 1
+        return self.smooth and _has_plain_inputs(tensor) and tensor.shape[tensor.input_axis] >= _FEWEST_SMOOTHED
+
+    def feeds_back(self, tensor: TensorInfo) -> bool:
+        return self.gptq and _has_plain_inputs(tensor)
+
+    def is_static(self, tensor: TensorInfo) -> bool:
+        return self.activations == "static" and tensor.role in _RUN_ROLES
+
+    def keeps_headroom(self, tensor: TensorInfo) -> bool:
+        scheme = self.scheme_for(tensor)
+        channels = scheme.granularity == "channel" and scheme.bits == 8 and not scheme.affine
+        return self.headroom and channels and self.activations != "float" and _has_plain_inputs(tensor)
 
     def needs_data(self, tensor: TensorInfo) -> bool:
-        return self.smooths(tensor) or (tensor.role in _RUN_ROLES and (self.gptq or self.activations == "static"))
+        return self.smooths(tensor) or self.feeds_back(tensor) or self.is_static(tensor)
 
     def streams(self, tensor: TensorInfo) -> bool:
         """Whether the tensor can be rounded piece by piece as it is read, under `plan_for`."""
-        return self.calibration == "minmax" and not self.needs_data(tensor)
+        return self.calibration == "minmax" and not (self.needs_data(tensor) or self.keeps_headroom(tensor))
 
     def rotation_for(self, tensor: TensorInfo) -> Rotate | None:
         """The longest run that divides the inputs and stays inside a block."""
@@ -73,7 +90,12 @@ class Settings:
         activations = "dynamic" if self.activations == "static" else self.activations
         rounded = activations != "float" and tensor.role in _RUN_ROLES
         affine = self.affine_activations and rounded and self.scheme_for(tensor).granularity != "block"
-        return InputPlan(activations, (rotation,) if rotation else (), affine)
+        return InputPlan(activations if rounded else "float", (rotation,) if rotation else (), affine)
+
+
+def _has_plain_inputs(tensor: TensorInfo) -> bool:
+    """Whether every output is a product with all of the inputs."""
+    return tensor.role in _RUN_ROLES and tensor.groups == 1
 
 
 SETTING_KEYS = tuple(item.name for item in fields(Settings))

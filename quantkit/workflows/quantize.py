@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantkit.architectures.build import build
 from quantkit.architectures.registry import Factory
-from quantkit.base.errors import InputError, warn
+from quantkit.backends.registry import BACKENDS
+from quantkit.base import atomic
+from quantkit.base.errors import check_choice, check_keys, warn
+from quantkit.base.units import parse_size
 from quantkit.checkpoint import open_checkpoint
 from quantkit.checkpoint.writer import Entry
 from quantkit.execution import Threads, resolve_threads
-from quantkit.quant import InputPlan
-from quantkit.quant.recipe import Recipe, Settings
+from quantkit.quant.recipe import RecipeLike, resolve_recipe
+from quantkit.quant.settings import SETTING_KEYS
+from quantkit.workflows.choices import choose_settings
+from quantkit.workflows.cluster import spread
 from quantkit.workflows.outputs import choose_output, save_quantized
 
-_MOST_THREADS = 8  # the disk is the limit by then, and each thread holds a piece
+if TYPE_CHECKING:
+    from quantkit.backends import Backend
+
+MOST_WRITING_THREADS = 8  # the disk is the limit by then, and each thread holds a piece
 
 
 def quantize(
@@ -24,33 +33,70 @@ def quantize(
     output: str | Path | None = None,
     *,
     preset: str | None = None,
-    exclude: Sequence[str] = (),
+    recipe: RecipeLike | None = None,
+    target: str | None = None,
+    exclude: str | Iterable[str] = (),
     force: bool = False,
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
+    backend: str | Backend = "auto",
     threads: int | None = None,
-    **settings: Any,
+    max_memory: str | int | None = None,
+    cluster: str | None = None,
+    **options: Any,
 ) -> Path:
-    """Quantize a float model, and return the path written."""
-    recipe = Recipe(Settings(**{key: value for key, value in settings.items() if value is not None}), tuple(exclude))
+    """Quantize a float model, and return the path written.
+
+    A recipe's keys, such as `bits`, are keywords that override the preset. So are `data` and the other data flags.
+    """
+    flags = {key: value for key, value in options.items() if key in SETTING_KEYS}
+    reading = {key: value for key, value in options.items() if key not in flags}
+    _check_options(reading, backend, max_memory)
+    resolved = resolve_recipe(preset, recipe, exclude, target, **flags)
+    writing_threads = min(resolve_threads(threads), MOST_WRITING_THREADS)
     checkpoint = open_checkpoint(model, revision, config)
     checkpoint.require_float()
-    path = choose_output(checkpoint, output, recipe.defaults.bits, force)
+    path = choose_output(checkpoint, output, resolved.defaults.bits, force)
     built = build(checkpoint, architecture)
-    if not built.tensors:
-        raise InputError(
-            f"{checkpoint.location.weights}: has no float `*weight` tensor of two or more axes to quantize."
-        )
-    if built.known is None:
+    if built.known is None and built.tensors and resolved.target is None:
         warn(
-            f"No known architecture, as {built.why_unknown}. The weights are quantized, but accuracy cannot be measured."
+            f"No known architecture, as {built.why_unknown}. The weights are quantized, but accuracy cannot be measured"
+            + ("." if resolved.preset == "plain" else ", and nothing is calibrated or rotated.")
         )
-    recipe.check_against(built.tensors.values())
-    entries = {}
-    for name, tensor in built.tensors.items():
-        if chosen := recipe.settings_for(tensor):
-            plan = InputPlan("float" if tensor.role in ("embedding", "other") else chosen.activations)
-            entries[name] = Entry(checkpoint.tensors[name], chosen.scheme_for(tensor), tensor.input_axis, plan)
-    save_quantized(built, path, entries, recipe.to_dict(), {}, Threads(min(resolve_threads(threads), _MOST_THREADS)))
+    chosen = choose_settings(built, resolved)
+    tensors = built.tensors
+    if reading.get("data") is not None and not any(way.needs_data(tensors[name]) for name, way in chosen.items()):
+        warn("This recipe needs no data, so --data is not read. --preset fast and --preset accurate use it.")
+    # The writer widens scales that f16 cannot hold, which GGUF does not allow.
+    streamed = {name for name, way in chosen.items() if way.streams(tensors[name]) and resolved.target != "gguf"}
+    entries = {
+        name: Entry(checkpoint.tensors[name], way.scheme_for(tensor), tensor.input_axis, way.plan_for(tensor))
+        for name, tensor in tensors.items()
+        if name in streamed and (way := chosen[name])
+    }
+    notes: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        executor, unit_threads = stack.enter_context(spread(cluster, backend, threads))
+        if rest := {name: way for name, way in chosen.items() if name not in streamed}:
+            from quantkit.workflows import calibrating  # it is slow to import, and `plain` does without
+
+            folder = stack.enter_context(atomic.workspace(path.resolve()))
+            workshop = calibrating.open_workshop(built, folder, backend, unit_threads, max_memory, executor)
+            found, notes = calibrating.calibrate(built, rest, calibrating.DataOptions(**reading), workshop)
+            entries |= found
+        save_quantized(built, path, entries, resolved.to_dict(), notes, executor or Threads(writing_threads))
     return path
+
+
+def _check_options(reading: dict[str, Any], backend: str | Backend, max_memory: str | int | None) -> None:
+    """Also those that this recipe will not use."""
+    if isinstance(backend, str):
+        check_choice("backend", backend, BACKENDS)
+    if max_memory is not None:
+        parse_size(max_memory)
+    if reading:
+        from quantkit.workflows.calibrating import DATA_KEYS, DataOptions
+
+        check_keys("quantize", reading, (*DATA_KEYS, *SETTING_KEYS))
+        DataOptions(**reading)

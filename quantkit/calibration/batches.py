@@ -1,0 +1,103 @@
+"""Samples on disk, chosen and put into batches by their content, so that their order does not count."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from quantkit.base import progress
+from quantkit.data import Inputs, Sample, Samples, collate
+
+BATCH_TOKENS = 1024
+BATCH_VALUES = 610_000  # of pixels or audio: four images of 224 x 224
+_LEAST_SHARE = 1 / 64  # of a batch, however small the sample
+_POOL = 8  # times what is wanted is read, since a file's first samples are often all of one kind
+
+
+@dataclass(frozen=True, order=True)
+class Shelved:
+    """A sample in a scratch file. Sorted by digest, samples are shuffled, and the same way on every run."""
+
+    digest: str
+    file: Path
+    share: float  # of a batch
+    shapes: tuple[tuple[int, ...], ...]
+    padded: bool  # it may share a batch with samples of other shapes
+
+    def load(self) -> Sample:
+        sample: Sample = pickle.loads(self.file.read_bytes())
+        return sample
+
+
+def shelve(samples: Samples, folder: Path, batches: float | None) -> list[Shelved]:
+    """Enough samples to draw so many batches from, or with None, all of them."""
+    shelved: list[Shelved] = []
+    room = math.inf if batches is None else _POOL * batches
+    with progress.track("Reading data", samples.estimated_count() if batches is None else None) as advance:
+        for sample in samples:
+            shelved.append(_shelve(sample, folder / f"sample-{len(shelved)}"))
+            advance(1)
+            if (room := room - shelved[-1].share) <= 0:
+                break
+    return sorted(shelved)
+
+
+def _shelve(sample: Sample, file: Path) -> Shelved:
+    file.write_bytes(pickle.dumps(sample))
+    arrays = [inputs[name] for inputs in _inputs(sample) for name in sorted(inputs)]
+    digest = xxhash.xxh3_128_hexdigest(b"".join(array.tobytes() for array in arrays))
+    if tokens := "input_ids" in sample.inputs:
+        share = sum(inputs["input_ids"].size for inputs in _inputs(sample)) / BATCH_TOKENS
+    else:
+        share = sum(array.size for array in arrays) / BATCH_VALUES
+    return Shelved(digest, file, max(share, _LEAST_SHARE), tuple(array.shape for array in arrays), tokens)
+
+
+def _inputs(sample: Sample) -> list[Inputs]:
+    return [sample.inputs, *([sample.second] if sample.second else [])]
+
+
+def first(shelved: Sequence[Shelved], batches: float | None) -> list[Shelved]:
+    """The samples that fill so many batches, and at least one."""
+    if batches is None:
+        return list(shelved)
+    filled = np.cumsum([sample.share for sample in shelved])
+    return list(shelved[: max(int(np.searchsorted(filled, batches * (1 + 1e-9), side="right")), 1)])
+
+
+def digest_of(shelved: Iterable[Shelved]) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(sorted(sample.digest for sample in shelved)).encode())
+
+
+def write_batches(shelved: Iterable[Shelved], stem: Path) -> list[Path]:
+    """Files of padded inputs, named after `stem`."""
+    files = []
+    for index, members in enumerate(_batches(sorted(shelved, key=lambda sample: (sample.shapes, sample.digest)))):
+        files.append(stem.with_name(f"{stem.name}-{index}.npz"))
+        batch = collate([inputs for member in members for inputs in _inputs(member.load())])
+        np.savez(files[-1], **batch)  # type: ignore[arg-type]
+    return files
+
+
+def load_inputs(file: Path) -> Inputs:
+    with np.load(file) as arrays:
+        return dict(arrays)
+
+
+def _batches(shelved: list[Shelved]) -> Iterator[list[Shelved]]:
+    members: list[Shelved] = []
+    filled = 0.0
+    for sample in shelved:
+        if members and (filled + sample.share > 1 or not (sample.padded or sample.shapes == members[0].shapes)):
+            yield members
+            members, filled = [], 0.0
+        members.append(sample)
+        filled += sample.share
+    if members:
+        yield members

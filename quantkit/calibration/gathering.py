@@ -1,0 +1,124 @@
+"""Running the float model over the calibration batches, one stage at a time. A batch's state waits on disk."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from quantkit import nn
+from quantkit.architectures.base import Architecture
+from quantkit.backends import Backend, Tensor, get_backend
+from quantkit.calibration.batches import load_inputs
+from quantkit.calibration.stages import run_stage
+from quantkit.calibration.statistics import Histogram, Moments
+from quantkit.execution import Executor
+from quantkit.quant import InputPlan
+
+Group = tuple[str, ...]  # the weights of the layers that share an input
+Key = TypeVar("Key")
+Sums = TypeVar("Sums", Moments, Histogram)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which statistics to gather, by the weight's name."""
+
+    squares: frozenset[str] = frozenset()
+    products: frozenset[str] = frozenset()
+    histograms: Mapping[str, set[InputPlan]] = field(default_factory=dict)  # of the input after each plan's transforms
+
+
+@dataclass
+class Gathered:
+    moments: dict[Group, Moments] = field(default_factory=dict)
+    histograms: dict[tuple[Group, InputPlan], Histogram] = field(default_factory=dict)
+
+    def merge(self, other: Gathered) -> None:
+        for group, moments in other.moments.items():
+            _add(self.moments, group, moments)
+        for key, histogram in other.histograms.items():
+            _add(self.histograms, key, histogram)
+
+
+def _add(totals: dict[Key, Sums], key: Key, sums: Sums) -> None:
+    if totals.setdefault(key, sums) is not sums:
+        totals[key].merge(sums)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One stage, to be run on each batch. It may run twice, and on another machine."""
+
+    network: Architecture
+    backend: str | Backend
+    threads: int
+    stage: int
+    wanted: Wanted
+    advance: bool  # save the stage's output, for the next
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"backend": self.backend if isinstance(self.backend, str) else self.backend.name}
+
+
+def _state_file(batch: Path, stage: int) -> Path:
+    return batch.with_name(f"{batch.stem}-before-{stage}.npy")
+
+
+def load_state(ops: Backend, batch: Path, stage: int) -> Tensor | None:
+    return ops.upload(np.load(_state_file(batch, stage))) if stage else None
+
+
+def _gather(work: _Pass, file: Path) -> Gathered:
+    ops, wanted, found = get_backend(work.backend, work.threads), work.wanted, Gathered()
+
+    def observer(layers: tuple[nn.Weighted, ...], x: Tensor) -> None:
+        group = tuple(layer.path for layer in layers)
+        with np.errstate(all="ignore"):
+            if not wanted.squares.isdisjoint(group):
+                products = not wanted.products.isdisjoint(group)
+                _add(found.moments, group, Moments.of(x, layers[0], products, ops.threads))
+            for plan in {plan for name in group for plan in wanted.histograms.get(name, ())}:
+                _add(found.histograms, (group, plan), Histogram.of(plan.on_inputs(x)))
+
+    batch = work.network.prepare(ops, load_inputs(file))
+    with nn.observe(observer):
+        output = run_stage(work.network, work.stage, ops, load_state(ops, file, work.stage), batch)
+    if work.advance:
+        _save_once(_state_file(file, work.stage + 1), ops.download(output))
+    return found
+
+
+def _save_once(file: Path, state: np.ndarray) -> None:
+    """Through a name of its own, so that a unit that runs twice never shows a reader half a file."""
+    draft = file.with_name(f"{uuid.uuid4().hex}.npy")
+    np.save(draft, state)
+    draft.replace(file)
+
+
+@dataclass(frozen=True)
+class Walk:
+    network: Architecture
+    backend: Backend
+    batches: list[Path]
+    executor: Executor
+
+    def run(self, stage: int, wanted: Wanted, advance: bool) -> Gathered:
+        """Merged in the order of the batches, whoever ran them."""
+        total = Gathered()
+        work = _Pass(self.network, self.backend, self.backend.threads, stage, wanted, advance)
+        for part in self.executor.map(partial(_gather, work), self.batches):
+            total.merge(part)
+            del part  # or it would live on while the next is gathered
+        return total
+
+    def leave(self, stage: int) -> None:
+        """Free what only this stage needed."""
+        self.network.release()
+        for batch in self.batches:
+            _state_file(batch, stage).unlink(missing_ok=True)

@@ -1,0 +1,57 @@
+"""How many of a stage's Hessians fit in memory together."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from quantkit import nn
+from quantkit.base.errors import InputError
+from quantkit.base.units import format_size
+from quantkit.calibration.batches import BATCH_TOKENS, BATCH_VALUES
+from quantkit.calibration.statistics import patch_taps
+from quantkit.execution.machine import resident_memory
+
+_SPARE_BYTES = 60_000_000  # tiles that are being rounded, and the allocator's odds and ends
+_IMAGE_GROWTH = 32  # values that a stage holds at once, for each value of its model's input
+
+
+def _hessian_bytes(layer: nn.Weighted) -> int:
+    """The running sum, and beside it a batch's share or the copy that is factored."""
+    shape = layer.source.shape
+    return 2 * 4 * (shape[layer.input_axis] * patch_taps(shape)) ** 2
+
+
+def _running_bytes(groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | None) -> int:
+    """A stage's packed weights, one product's while they are packed, and a batch's activations."""
+    run = [group for group in groups if group[0] is not head]
+    weights = [sum(layer.source.nbytes for layer in group) for group in run]
+    if any(isinstance(group[0], nn.Conv2d) for group in run):
+        values = _IMAGE_GROWTH * BATCH_VALUES
+    else:
+        inputs = [group[0].source.shape[group[0].input_axis] for group in groups]
+        outputs = sum(layer.outputs for group in run for layer in group)
+        values = BATCH_TOKENS * (outputs + 3 * max(inputs, default=0))
+    return sum(weights) + 2 * max(weights, default=0) + 4 * values
+
+
+def split_passes(
+    groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | None, with_hessians: Collection[str], limit: int | None
+) -> list[list[nn.Weighted]]:
+    """The stage's layers, in as few runs over the data as `limit` allows, and at least one."""
+    needs = [_hessian_bytes(group[0]) * any(layer.path in with_hessians for layer in group) for group in groups]
+    held = resident_memory() + _SPARE_BYTES + _running_bytes(groups, head)
+    if limit is not None and held + max(needs, default=0) > limit:
+        advice = ", or use --preset fast, which needs less" if any(needs) else ""
+        raise InputError(
+            f"Calibrating even one block of layers needs about {format_size(held + max(needs, default=0))}, "
+            f"and there is {format_size(limit)}. Raise --max-memory{advice}."
+        )
+    passes: list[list[nn.Weighted]] = [[]]
+    filled = 0
+    for group, need in zip(groups, needs, strict=True):
+        if limit is not None and held + filled + need > limit:
+            passes.append([])
+            filled = 0
+        passes[-1] += group
+        filled += need
+    return passes

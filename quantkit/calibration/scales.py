@@ -1,0 +1,116 @@
+"""Scales for weights: from their extremes, from a percentile, or by trying several and keeping the best."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.quant import Scheme, rounding
+from quantkit.quant.arrays import Array, namespace
+from quantkit.quant.settings import Settings
+
+SHORT_BLOCK = 128
+_SEARCH_ELEMENTS = 1 << 15  # with their temporaries, these stay in a core's second-level cache
+_LEAST_F16, _MOST_F16 = 2.0**-24, 65504.0
+
+# What the MinMax range is multiplied by, for (bits, whether the block is short). A long row gains from clipping. A
+# short block gains by luck, as its few values lie nearer to one grid than to another, so wider ranges are tried too.
+_FACTORS = {
+    (8, True): (1.0, 1.006, 1.012, 1.018, 0.995),
+    (4, True): (1.0, 0.96, 1.04, 0.92, 1.08, 0.88, 1.12, 0.84),
+    (8, False): tuple(np.linspace(1, 0.72, 8)),
+    (4, False): tuple(np.geomspace(1, 0.3, 16)),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Scales as they will be stored, though held as float32, and their zero points."""
+
+    scales: Array
+    zero_points: Array | None
+
+    def pick(self, index: object) -> Grid:
+        return Grid(self.scales[index], None if self.zero_points is None else self.zero_points[index])
+
+
+def grid_for(low: Array, high: Array, scheme: Scheme) -> Grid:
+    scales = rounding.ideal_scales(low, high, scheme)
+    if scheme.scale_dtype == "f16":
+        scales = _as_f16(scales)
+    return Grid(scales, rounding.zero_points_for(low, scales, scheme))
+
+
+def _as_f16(scales: Array) -> Array:
+    """Scales below f16's normal numbers are rounded up, so that a nearly dead block is neither clipped nor lost."""
+    xp = namespace(scales)
+    size = xp.minimum(abs(scales), np.float32(_MOST_F16))
+    size = xp.where(size < 2.0**-14, xp.ceil(size / np.float32(_LEAST_F16)) * np.float32(_LEAST_F16), size)
+    return xp.copysign(size, scales).astype(np.float16).astype(np.float32)
+
+
+def candidates(blocks: Array, settings: Settings, scheme: Scheme) -> Grid:
+    """The [candidates, count] grids to try on `blocks`, which is [extent, count]. Only "mse" has more than one."""
+    xp = namespace(blocks)
+    low, high = xp.minimum(blocks.min(axis=0), 0), xp.maximum(blocks.max(axis=0), 0)
+    if settings.calibration == "percentile":
+        low, high = _percentile(blocks, low, high, settings.percentile, scheme)
+    factors = _FACTORS[scheme.bits, len(blocks) <= SHORT_BLOCK] if settings.calibration == "mse" else (1.0,)
+    column = xp.asarray(factors, dtype=np.float32)[:, None]
+    with np.errstate(over="ignore", under="ignore"):
+        return grid_for(xp.nan_to_num(low * column), xp.nan_to_num(high * column), scheme)
+
+
+def _percentile(blocks: Array, low: Array, high: Array, percentile: float, scheme: Scheme) -> tuple[Array, Array]:
+    xp = namespace(blocks)
+    if scheme.affine:
+        floor, ceiling = xp.percentile(blocks, [100 - percentile, percentile], axis=0).astype(np.float32)
+    else:
+        ceiling = xp.percentile(abs(blocks), percentile, axis=0).astype(np.float32)
+        floor = -ceiling
+    floor, ceiling = xp.clip(floor, low, 0), xp.clip(ceiling, 0, high)
+    sparse = floor == ceiling  # the percentile would erase all that the block holds
+    return xp.where(sparse, low, floor), xp.where(sparse, high, ceiling)
+
+
+def best_grid(blocks: Array, settings: Settings, scheme: Scheme, importance: Array | None = None) -> Grid:
+    """For each column of `blocks`, the candidate with the least squared error, weighted by `importance`."""
+    xp = namespace(blocks)
+    grids = candidates(blocks, settings, scheme)
+    if len(grids.scales) == 1:
+        return grids.pick(0)
+    errors = xp.empty(grids.scales.shape, np.float32)
+    step = max(_SEARCH_ELEMENTS // len(blocks), 16) if xp is np else blocks.shape[1]
+    for start in range(0, blocks.shape[1], step):
+        span = slice(start, start + step)
+        part = xp.ascontiguousarray(blocks[:, span])
+        for index in range(len(errors)):
+            misses = _misses(part, grids.pick((index, span)), scheme)
+            misses *= misses
+            errors[index, span] = (misses if importance is None else misses * importance[:, span]).sum(axis=0)
+    return grids.pick((least(errors, grids.scales), xp.arange(blocks.shape[1])))
+
+
+def least(errors: Array, scales: Array) -> Array:
+    """The best candidate's index, from squared errors that are counted in steps of each candidate's scale."""
+    return (errors * (scales / divisors(scales[:1])) ** 2).argmin(axis=0)
+
+
+def divisors(scales: Array) -> Array:
+    """Under a scale of zero, every value is zero steps."""
+    return namespace(scales).where(scales == 0, np.float32(np.inf), scales)
+
+
+def step_bounds(grid: Grid, scheme: Scheme) -> tuple[Array, Array]:
+    """The least and the most steps from zero that a code can stand for."""
+    offset = np.float32(0) if grid.zero_points is None else grid.zero_points.astype(np.float32)
+    return scheme.code_range[0] - offset, scheme.code_range[1] - offset
+
+
+def _misses(values: Array, grid: Grid, scheme: Scheme) -> Array:
+    xp = namespace(values)
+    steps = values / divisors(grid.scales)
+    nearest = xp.rint(steps)
+    steps -= xp.clip(nearest, *step_bounds(grid, scheme), out=nearest)
+    return steps

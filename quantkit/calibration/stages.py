@@ -1,0 +1,44 @@
+"""A network as a row of stages, so that it can run one block at a time and start again from any of them."""
+
+from __future__ import annotations
+
+from quantkit import nn
+from quantkit.architectures.base import Architecture, Batch
+from quantkit.backends import Backend, Tensor
+from quantkit.nn.weighted import announce
+
+
+def stage_count(network: Architecture) -> int:
+    """`begin`, each block, and `finish`."""
+    return len(network.blocks) + 2
+
+
+def run_stage(network: Architecture, stage: int, ops: Backend, x: Tensor | None, batch: Batch) -> Tensor:
+    """The last stage shows observers the head's input, but leaves the costly head to whoever wants logits."""
+    if stage == 0:
+        return network.begin(ops, batch)
+    if stage <= len(network.blocks):
+        return network.blocks[stage - 1].forward(ops, x, batch)
+    output = network.finish(ops, x, batch)
+    if network.head is not None:
+        announce((network.head,), output)
+    return output
+
+
+def weighted_layers(module: nn.Module) -> list[nn.Weighted]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Weighted)]
+
+
+def stage_layers(network: Architecture, stage: int) -> list[nn.Weighted]:
+    """The layers that a stage may run. Those outside the blocks count for both the first stage and the last."""
+    if 0 < stage <= len(network.blocks):
+        return weighted_layers(network.blocks[stage - 1])
+    inside = {id(layer) for block in network.blocks for layer in weighted_layers(block)}
+    return [layer for layer in weighted_layers(network) if id(layer) not in inside]
+
+
+def input_groups(network: Architecture, stage: int) -> list[tuple[nn.Weighted, ...]]:
+    """A stage's products, with the layers that share an input together. Tables have none."""
+    layers = [layer for layer in stage_layers(network, stage) if not isinstance(layer, nn.Embedding)]
+    fused = {id(layer): m.layers for m in network.modules() if isinstance(m, nn.Fused) for layer in m.layers}
+    return list(dict.fromkeys(fused.get(id(layer), (layer,)) for layer in layers))

@@ -1,0 +1,123 @@
+"""What calibration keeps of a layer's inputs: sums and counts that merge, on the device where the inputs are."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit import nn
+from quantkit.calibration.products import gram
+from quantkit.quant.arrays import Array, namespace, to_device
+
+_LOUDEST = 16  # times the median row's energy
+_WIDEST_PATCH = 1152
+_ROWS_PER_INPUT = 8  # of a batch's pixels; neighbours are so alike that more add little
+_BINS = 1 << 16
+
+
+@dataclass(eq=False)
+class Moments:
+    """Sums over the rows of an input. `products` is GPTQ's Hessian: over channels, or over a kernel's whole patch."""
+
+    rows: int
+    squares: Array
+    patches: int = 0
+    products: Array | None = None
+
+    @classmethod
+    def of(cls, x: Array, layer: nn.Weighted, products: bool, threads: int) -> Moments:
+        xp = namespace(x)
+        rows = _evened(x.reshape(-1, x.shape[-1]))
+        moments = cls(len(rows), xp.square(rows).sum(axis=0, dtype=xp.float64))
+        if products:
+            patches = _patches(rows.reshape(x.shape), layer) if isinstance(layer, nn.Conv2d) else rows
+            moments.patches, moments.products = len(patches), gram(patches, threads)
+        return moments
+
+    def merge(self, other: Moments) -> None:
+        self.rows += other.rows
+        self.squares += other.squares
+        self.patches += other.patches
+        if self.products is not None:
+            self.products += other.products
+
+    @property
+    def energy(self) -> np.ndarray:
+        """Each input's mean square."""
+        return to_device(self.squares, "cpu") / self.rows
+
+    def is_finite(self) -> bool:
+        sums = (array for array in (self.squares, self.products) if array is not None)
+        return all(math.isfinite(float(array.max())) for array in sums)
+
+
+def _evened(rows: Array) -> Array:
+    """With the loudest rows turned down.
+
+    A language model's first token can hold a million times the energy of the others, and would be all that the sums
+    saw. The next norm divides that token's error by the same amount, so it deserves no such weight.
+    """
+    xp = namespace(rows)
+    energy = xp.einsum("ij,ij->i", rows, rows)
+    limit = _LOUDEST * xp.median(energy)
+    if not 0 < limit < energy.max():
+        return rows
+    return rows * xp.sqrt(limit / xp.maximum(energy, limit))[:, None]
+
+
+def patch_taps(shape: tuple[int, ...]) -> int:
+    """How many of a kernel's positions its Hessian spans: all, or where that would be too wide, one at a time."""
+    return math.prod(shape[2:]) if math.prod(shape[1:]) <= _WIDEST_PATCH else 1
+
+
+def _patches(images: Array, layer: nn.Conv2d) -> Array:
+    """Evenly spread samples of what the kernel meets, as rows of [position, channel]."""
+    xp, shape = namespace(images), layer.source.shape
+    stride, padding, dilation = layer.window()
+    kernel = (1, *shape[2:])[-2:]
+    if patch_taps(shape) == 1:
+        kernel, stride = (1, 1), (1, 1)
+    else:
+        images = xp.pad(images, ((0, 0), padding[:2], padding[2:], (0, 0)))
+    places = [(images.shape[1 + a] - dilation[a] * (kernel[a] - 1) - 1) // stride[a] + 1 for a in (0, 1)]
+    total = len(images) * math.prod(places)
+    wanted = min(total, max(_ROWS_PER_INPUT * math.prod(kernel) * shape[1], 1024))
+    chosen = np.sort(np.random.default_rng(0).choice(total, wanted, replace=False, shuffle=False))
+    image, row, column = (xp.asarray(index) for index in np.unravel_index(chosen, (len(images), *places)))
+    taps = [
+        images[image, row * stride[0] + down * dilation[0], column * stride[1] + across * dilation[1]]
+        for down, across in np.ndindex(*kernel)
+    ]
+    return xp.concatenate(taps, axis=1)
+
+
+@dataclass(eq=False)
+class Histogram:
+    """Exact extremes, and counts by the upper 16 bits of each float32: bins that need no range beforehand."""
+
+    low: float
+    high: float
+    counts: Array
+
+    @classmethod
+    def of(cls, x: Array) -> Histogram:
+        xp = namespace(x)
+        bins = (xp.ascontiguousarray(x).reshape(-1).view(xp.uint32) >> 16).astype(xp.int32)
+        return cls(float(x.min()), float(x.max()), xp.bincount(bins, minlength=_BINS))
+
+    def merge(self, other: Histogram) -> None:
+        self.low, self.high = float(np.minimum(self.low, other.low)), float(np.maximum(self.high, other.high))
+        self.counts += other.counts
+
+    def is_finite(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+    def occupied(self) -> tuple[np.ndarray, np.ndarray]:
+        """The middles of the bins that are not empty, in rising order, and their counts."""
+        counts = to_device(self.counts, "cpu")
+        bins = np.flatnonzero(counts)
+        middles = ((bins.astype(np.uint32) << 16) | 0x8000).view(np.float32).astype(np.float64)
+        order = np.argsort(middles)
+        return np.clip(middles[order], self.low, self.high), counts[bins[order]]

@@ -1,0 +1,112 @@
+"""What `quantize`, `diagnose` and `search` share: reading samples, a place to work, and entries for the writer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from quantkit.architectures.build import Built
+from quantkit.backends import Backend, get_backend
+from quantkit.base import progress
+from quantkit.base.errors import check_keys, warn
+from quantkit.calibration import batches
+from quantkit.calibration.batches import Shelved
+from quantkit.calibration.pipeline import Rounded, Workshop, round_model
+from quantkit.checkpoint.writer import Entry
+from quantkit.data import DataOptions, open_samples
+from quantkit.evaluation.memory import memory_limit, packed_bytes
+from quantkit.execution import Executor, Inline
+from quantkit.quant.settings import Settings
+
+DATA_KEYS = tuple(item.name for item in fields(DataOptions))
+
+# Without --limit, in batches of 1,024 tokens or four images. A Hessian has more to learn than a vector does.
+BATCHES_FOR_VECTORS, BATCHES_FOR_HESSIANS = 4, 16
+_BATCHES_FOR_RANGES = 16
+_UNITS = {"causal-lm": "window", "image-classification": "image", "speech-ctc": "clip"}
+
+
+def data_options(given: Mapping[str, Any], where: str) -> DataOptions:
+    check_keys(where, given, DATA_KEYS)
+    return DataOptions(**given)
+
+
+def open_workshop(
+    built: Built,
+    folder: Path,
+    backend: str | Backend,
+    threads: int | None,
+    max_memory: str | int | None,
+    executor: Executor | None,
+) -> Workshop:
+    blocks = (built.known.blocks or [built.known]) if built.known else []
+    ops = get_backend(backend, threads, 8 * max(map(packed_bytes, blocks), default=0))
+    here = ops.device == "cpu" and (executor is None or max_memory is not None)
+    return Workshop(folder.resolve(), ops, executor or Inline(), memory_limit(max_memory) if here else None)
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The samples that were read, in an order that their content alone decides."""
+
+    samples: list[Shelved]
+    options: DataOptions
+    unit: str
+
+    def first(self, usual: float) -> list[Shelved]:
+        """All that --limit asked for, or else the usual number of batches."""
+        return batches.first(self.samples, usual if self.options.limit is None else None)
+
+    def describe(self, used: Sequence[Shelved]) -> dict[str, Any]:
+        data = self.options.data
+        name = "built-in sample" if data is None else Path(data).absolute().name
+        facts = {"units": len(used), "unit": self.unit, "hash": batches.digest_of(used)}
+        return {"name": name, "builtin": data is None, **facts}
+
+
+def read_shelf(built: Built, options: DataOptions, folder: Path, usual: float, calibration: bool = True) -> Shelf:
+    samples = open_samples(built.folder, built.network.traits, options, calibration=calibration)
+    shelved = batches.shelve(samples, folder, usual if options.limit is None else None)
+    if options.data is None and samples.describe().get("smoke_test"):
+        warn("No --data was given, and the built-in images and sounds are synthetic. Give real ones: they matter.")
+    elif options.data is None:
+        progress.note("No --data was given, so the built-in sample is used. Your own data serves better.")
+    return Shelf(shelved, options, _UNITS.get(built.network.traits.task, "row"))
+
+
+def usual_batches(built: Built, chosen: Mapping[str, Settings]) -> int:
+    pairs = [(built.tensors[name], settings) for name, settings in chosen.items()]
+    if any(settings.feeds_back(tensor) for tensor, settings in pairs):
+        return BATCHES_FOR_HESSIANS
+    if any(settings.is_static(tensor) for tensor, settings in pairs):
+        return _BATCHES_FOR_RANGES
+    return BATCHES_FOR_VECTORS if any(settings.needs_data(tensor) for tensor, settings in pairs) else 0
+
+
+def calibrate(
+    built: Built, chosen: Mapping[str, Settings], options: DataOptions, workshop: Workshop
+) -> tuple[dict[str, Entry], dict[str, Any]]:
+    """The entries to write, and the notes that say how they were made."""
+    files, notes = [], {}
+    if usual := usual_batches(built, chosen):
+        shelf = read_shelf(built, options, workshop.folder, usual)
+        used = shelf.first(usual)
+        if len(used) < len(shelf.samples):
+            progress.note(f"Calibrating on {len(used)} {shelf.unit}s drawn from the data. --limit N takes the first N.")
+        files = batches.write_batches(used, workshop.folder / "calibration")
+        notes["calibration"] = shelf.describe(used)
+    rounded = round_model(built, {name: [settings] for name, settings in chosen.items()}, files, workshop)
+    return entries_of(built, rounded, chosen), notes | notes_of(rounded)
+
+
+def entries_of(built: Built, rounded: Rounded, chosen: Mapping[str, Settings]) -> dict[str, Entry]:
+    entries = {name: Entry(rounded.tensors[name, settings]) for name, settings in chosen.items()}
+    for fold in rounded.folds:
+        entries |= {name: Entry(vector) for name, vector in fold.vectors(built.checkpoint.tensors).items()}
+    return entries
+
+
+def notes_of(rounded: Rounded) -> dict[str, Any]:
+    return {"folded": [fold.to_dict() for fold in rounded.folds]} if rounded.folds else {}

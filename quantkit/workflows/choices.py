@@ -1,0 +1,76 @@
+"""From a recipe to each tensor's settings, held to what the target format can store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from quantkit import nn
+from quantkit.architectures.build import Built
+from quantkit.base import progress
+from quantkit.base.errors import InputError, brief
+from quantkit.quant import InputPlan, Scheme, Smooth
+from quantkit.quant.recipe import Recipe, Settings
+from quantkit.quant.roles import TensorInfo
+from quantkit.quant.sizes import fitted_to_plain
+
+if TYPE_CHECKING:
+    from quantkit.export.capacity import Capacity
+
+
+def choose_settings(built: Built, recipe: Recipe) -> dict[str, Settings]:
+    """For the tensors that are to be quantized."""
+    if not built.tensors:
+        where = built.checkpoint.location.weights
+        raise InputError(f"{where}: has no float `*weight` tensor of two or more axes to quantize.")
+    capacity = capacity_for(built, recipe.target)
+    recipe.check_against(built.tensors.values())
+    chosen = {name: found for name, tensor in built.tensors.items() if (found := recipe.settings_for(tensor))}
+    if recipe.fit_plain:
+        chosen = fitted_to_plain(built.tensors, chosen, sharing_inputs(built))
+    return _within(capacity, built, chosen) if capacity else chosen
+
+
+def sharing_inputs(built: Built) -> list[tuple[str, ...]]:
+    """Every tensor once, in the model's order, together with those that it runs beside as one product."""
+    modules = built.known.modules() if built.known else ()
+    groups = [tuple(layer.path for layer in module.layers) for module in modules if isinstance(module, nn.Fused)]
+    shared = {name: group for group in groups for name in group}
+    return list(dict.fromkeys(shared.get(name, (name,)) for name in built.tensors))
+
+
+def capacity_for(built: Built, target: str | None) -> Capacity | None:
+    if target is None:
+        return None
+    from quantkit.export.capacity import CAPACITIES
+
+    if reason := CAPACITIES[target].model_obstacle(built):
+        raise InputError(f"{built.checkpoint.location.weights}: {reason}. Drop --target, or choose another.")
+    return CAPACITIES[target]
+
+
+def foreseen(tensor: TensorInfo, settings: Settings) -> tuple[Scheme, InputPlan]:
+    """The scheme, and a plan of the kind that calibration will give, with stand-ins for its numbers."""
+
+    plan = settings.plan_for(tensor)
+    if settings.smooths(tensor) and not settings.fold:
+        smooth = Smooth(np.ones(tensor.shape[tensor.input_axis], np.float32))
+        plan = replace(plan, transforms=(smooth, *plan.transforms))
+    if settings.is_static(tensor):
+        plan = replace(plan, activations="static", scale=1.0)
+    return settings.scheme_for(tensor), plan
+
+
+def _within(capacity: Capacity, built: Built, chosen: Mapping[str, Settings]) -> dict[str, Settings]:
+    where, tensors = built.checkpoint.location.weights, built.tensors
+    kept = {name: settings for name, settings in chosen.items() if capacity.can_quantize(tensors[name])}
+    if not kept:
+        raise InputError(f"{where}: {capacity.name} stores none of the chosen tensors as codes. Drop --target.")
+    if left := [name for name in chosen if name not in kept]:
+        progress.note(f"{len(left)} tensors stay float, as {capacity.name} has no codes for them: {brief(left[0])}...")
+    if reason := next(capacity.obstacles(built, {name: foreseen(tensors[name], kept[name]) for name in kept}), None):
+        raise InputError(f"--target {capacity.name} cannot hold this recipe: {reason}. Change that, or drop --target.")
+    return kept
