@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +26,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")  # Some of Pillo
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LONGEST_SIDE = 4096
+_THUMBNAIL_SIDE = 96
 
 
 def read_image(path: Path) -> Image:
@@ -80,6 +83,19 @@ class ImageProcessor:
         pixels = (np.atleast_3d(np.asarray(image)) * self.rescale).astype(np.float32)
         pixels = (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
         return {"pixel_values": np.ascontiguousarray(pixels.transpose(2, 0, 1))}
+
+    def thumbnail(self, pixels: np.ndarray) -> str | None:
+        """A data URL of what the model saw, from its input."""
+        from PIL import Image
+
+        if pixels.ndim != 3 or len(pixels) != self.channels or not self.rescale:
+            return None
+        levels = (pixels.transpose(1, 2, 0) * np.array(self.std) + np.array(self.mean)) / self.rescale
+        levels = np.broadcast_to(levels.clip(0, 255).round(), (*levels.shape[:2], 3))
+        image, file = Image.fromarray(levels.astype(np.uint8)), io.BytesIO()
+        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        image.save(file, "JPEG", quality=80)
+        return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         if isinstance(self.resize, int):

@@ -34,8 +34,12 @@ class Medium:
     synthetic_count: int
 
 
+def takes_media(traits: Traits) -> bool:
+    return traits.task != "tensors" and traits.inputs[0] in ("pixel_values", "input_values")
+
+
 def medium_for(folder: Path, traits: Traits) -> Medium:
-    if traits.task == "speech-ctc":
+    if traits.inputs[0] == "input_values":
         return Medium("clip", audio.SUFFIXES, audio.read_audio, audio.AudioProcessor(folder), synthetic_clip, 8)
     return Medium("image", images.SUFFIXES, images.read_image, images.load_image_processor(folder), synthetic_image, 32)
 
@@ -45,11 +49,12 @@ def open_media(folder: Path, traits: Traits, options: DataOptions, split: str) -
     if options.data is None:
         return _synthetic(medium, options, split)
     parse_label, label_names = label_parser(traits, options)
+    label_names = () if traits.task == "embeddings" else label_names
     path = Path(options.data)
     path = next((path / name for name in _METADATA if (path / name).is_file()), path)
     records: Callable[[Tally], Iterator[Record]]
     if path.is_dir():
-        by_class = medium.unit == "image" and not declined(options.label_column)
+        by_class = traits.task == "image-classification" and not declined(options.label_column)
         listing = list_folder(path, medium.suffixes, Classes(traits, options) if by_class else None, options.limit)
         records, labelled, count = listing.records, listing.labels is not None, len(listing.files)
     elif path.suffix.lower() in medium.suffixes:

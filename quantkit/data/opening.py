@@ -9,13 +9,11 @@ from pathlib import Path
 from quantkit.architectures.traits import Traits
 from quantkit.base.errors import InputError
 from quantkit.data.arrays import count_rows, read_arrays
-from quantkit.data.media import open_media
+from quantkit.data.media import open_media, takes_media
 from quantkit.data.options import DataOptions
 from quantkit.data.samples import Samples
 from quantkit.data.stream import SampleStream
 from quantkit.data.texts import open_rows, open_running_text
-
-MEDIA_TASKS = ("image-classification", "speech-ctc")
 
 
 def open_samples(folder: Path, traits: Traits, options: DataOptions, *, calibration: bool = False) -> Samples:
@@ -34,7 +32,7 @@ def open_samples(folder: Path, traits: Traits, options: DataOptions, *, calibrat
         scoring = {"min_context": options.min_context} if traits.task == "causal-lm" else {}
         read = partial(read_arrays, path, traits, options)
         return SampleStream(read, options, "row", count_rows(path, traits, options), scoring)
-    if traits.task in MEDIA_TASKS:
+    if takes_media(traits):
         return open_media(folder, traits, options, split)
     if traits.inputs[0] != "input_ids":
         raise InputError(f"This model takes arrays. Give --data an .npz file that holds {', '.join(traits.inputs)}.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import xxhash
 
 Inputs = dict[str, np.ndarray]
 Label = int | tuple[int, ...] | float | str | None  # a class, several classes, a score or a transcript
@@ -46,3 +47,8 @@ def collate(samples: Sequence[Inputs]) -> Inputs:
         batch[name] = np.zeros(mask.shape, np.int64)
         batch[name][mask] = np.concatenate([sample[name] for sample in samples])
     return batch
+
+
+def fingerprint(*inputs: Inputs | None) -> int:
+    """A hash of the content, so that a seeded choice of samples does not depend on their order or batches."""
+    return xxhash.xxh3_64_intdigest(b"".join(array.tobytes() for each in inputs if each for array in each.values()))

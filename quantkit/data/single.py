@@ -10,7 +10,7 @@ from quantkit.architectures.traits import Traits
 from quantkit.base.errors import InputError, warn
 from quantkit.data.chat import ChatTemplate
 from quantkit.data.media import medium_for
-from quantkit.data.opening import MEDIA_TASKS, open_samples
+from quantkit.data.opening import open_samples
 from quantkit.data.options import DataOptions
 from quantkit.data.samples import Inputs
 from quantkit.data.sentences import SentenceEncoder
@@ -39,7 +39,7 @@ def single_input(folder: Path, traits: Traits, prompt: str | None, file: Path | 
         raise InputError("Give one of --prompt TEXT and --input FILE.")
     if file is not None and (file.suffix.lower() == ".npz" or traits.task == "tensors"):
         return next(iter(open_samples(folder, traits, DataOptions(data=file)))).inputs
-    if traits.task in MEDIA_TASKS or traits.inputs[0] != "input_ids":
+    if traits.inputs[0] != "input_ids":
         if file is None:
             raise InputError(f"This model's task is {traits.task}, which takes no text. Give --input FILE.")
         medium = medium_for(folder, traits)

@@ -28,6 +28,12 @@ class Estimate:
         low, high = (None if bound is None else rising(bound) for bound in (self.low, self.high))
         return replace(self, value=rising(self.value), low=low, high=high)
 
+    def against_noise(self, unchanged: float) -> str:
+        """A clause on whether the data tells the value from `unchanged`."""
+        if self.low is None or self.high is None or not self.reliable:
+            return "on too little data to tell that from noise"
+        return f"which is {'within' if self.low <= unchanged <= self.high else 'beyond'} this sample's noise"
+
     def to_dict(self) -> dict[str, Any]:
         return {"value": self.value, "low": self.low, "high": self.high, "reliable": self.reliable}
 

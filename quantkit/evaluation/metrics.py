@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import numpy as np
 
-from quantkit.evaluation.intervals import Estimate, share_interval, skewed_interval
+from quantkit.evaluation.intervals import Estimate, share_interval, skewed_interval, t_quantile
 
 FEWEST_UNITS = 4
 _ORDERS = np.arange(5)
@@ -40,6 +41,14 @@ class Count:
 
 
 @dataclass
+class Counts:
+    counts: Counter[Any] = field(default_factory=Counter)
+
+    def merge(self, later: Counts) -> None:
+        self.counts.update(later.counts)
+
+
+@dataclass
 class Mean:
     """The mean over items, with an interval over units. `moments[a, b]` sums total^a * items^b over the units."""
 
@@ -66,7 +75,11 @@ class Mean:
 
     @property
     def value(self) -> float:
-        return float(self.moments[1, 0] / self.items) if self.items else math.nan
+        return float(self.moments[1, 0] / self.moments[0, 1]) if self.moments[0, 1] else math.nan
+
+    @property
+    def total(self) -> float:
+        return float(self.moments[1, 0])
 
     def _residuals(self, order: int) -> float:
         """The sum over units of (total - mean * items)^order."""
@@ -74,9 +87,9 @@ class Mean:
         return float(sum(terms))
 
     def _error(self) -> float | None:
-        if self.units < 2 or not self.items or not np.isfinite(self.moments).all():
+        if self.units < 2 or not self.moments[0, 1] or not np.isfinite(self.moments).all():
             return None
-        return math.sqrt(max(self._residuals(2), 0) * self.units / (self.units - 1)) / self.items
+        return math.sqrt(max(self._residuals(2), 0) * self.units / (self.units - 1)) / float(self.moments[0, 1])
 
     def estimate(self, signed: bool = False) -> Estimate:
         """Of an error such as KL, which cannot be negative; or of a `signed` difference."""
@@ -93,6 +106,16 @@ class Mean:
         # `carriers` is how many equal units would weigh as these do. Where few carry it all, larger ones are unseen.
         reliable = self.units >= FEWEST_UNITS and carriers >= min(25, self.units / 2)
         return Estimate(self.value, low if signed else max(low, 0.0), high, bool(reliable))
+
+    def difference(self, fewest_units: int = FEWEST_UNITS) -> Estimate:
+        """Of paired counts of mistakes, which mostly cancel. One gain and one loss are added, as by Bonett and Price
+        (2012), since data that shows no difference does not prove that there is none."""
+        if self._error() is None:
+            return Estimate(self.value)
+        padded = Mean(self.moments + Mean.of([-1, 1], self.items / self.units).moments)
+        half = t_quantile(padded.units - 1) * (padded._error() or 0.0)
+        low, high = min(padded.value - half, self.value), max(padded.value + half, self.value)
+        return Estimate(self.value, low, high, self.units >= fewest_units)
 
     def share(self) -> Estimate:
         """Of items that are each 0 or 1."""
@@ -182,3 +205,25 @@ class Largest:
 
     def merge(self, later: Largest) -> None:
         self.entries = Largest(self.entries + later.entries, self.capacity).entries
+
+
+@dataclass
+class Reservoir:
+    """A capped sample, for what no running sum gives. It keeps the entries of the smallest keys, which are hashes."""
+
+    entries: list[tuple[int, Any]]
+    capacity: int
+    distinct: bool = False  # whether entries of one key count once
+
+    def merge(self, later: Reservoir) -> None:
+        self.entries += later.entries
+        if len(self.entries) > self.capacity * 1.1:
+            self._trim()
+
+    def _trim(self) -> None:
+        entries = dict(reversed(self.entries)).items() if self.distinct else self.entries
+        self.entries = sorted(entries, key=lambda entry: entry[0])[: self.capacity]
+
+    def values(self) -> np.ndarray:
+        self._trim()
+        return np.array([value for _, value in self.entries])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,6 +25,11 @@ class Outputs:
     tensors: list[Tensor]
     runner: Runner
 
+    def rows(self, ops: Backend) -> np.ndarray:
+        """On the host, where there is one small output for each input: [inputs, values]."""
+        arrays = [ops.download(self.runner.logits(ops, tensor)) for tensor in self.tensors]
+        return np.concatenate([array.reshape(len(array), -1) for array in arrays]).astype(np.float64)
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -33,8 +39,8 @@ class Scores:
     metrics: dict[str, Estimate]
     sentence: str  # what they mean, to follow "The quantized model "
     spread: dict[str, Any] = field(default_factory=dict)  # "metric", and a `Spread.histogram` of it
-    # The inputs that changed most. Each has "change" and "input" (text, or a path if "kind" is image or audio), may
-    # have the two predictions as "float" and "quantized", and for text, "tokens": a list of [piece, change].
+    # The inputs that changed most. Each has "change", "kind" (text, image, audio or array) and "input" (the text, or a
+    # name). It may have "float", "quantized" and "label" in words, "tokens" as [piece, change], and a "thumbnail" URL.
     changed: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -50,7 +56,8 @@ class Task:
 
     def inputs(self, samples: Sequence[Sample]) -> list[Inputs]:
         """The batches that both models run."""
-        return [collate([sample.inputs for sample in samples])]
+        every = [inputs for sample in samples for inputs in (sample.inputs, sample.second) if inputs]
+        return [collate(list(alike)) for _, alike in groupby(every, _unpaddable_shapes)]
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Tally:
         raise NotImplementedError
@@ -61,3 +68,10 @@ class Task:
     def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
         """For `quantkit run`: one input's output as JSON values, with "text" for people to read."""
         raise NotImplementedError
+
+    def label_name(self, index: int) -> str:
+        return self.traits.labels[index] if index < len(self.traits.labels) else f"class {index}"
+
+
+def _unpaddable_shapes(inputs: Inputs) -> list[tuple[int, ...]]:
+    return [] if "input_ids" in inputs else [array.shape for array in inputs.values()]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from quantkit.backends import Backend
 from quantkit.backends.protocol import LogitComparison
+from quantkit.backends.reference.floats import compare_logits
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import Mean, Spread, Tally
 from quantkit.evaluation.tasks.base import Outputs
@@ -18,14 +20,14 @@ _FEWEST_ROWS = 32  # below this, reading the head's weights takes longer than th
 
 
 def compare_rows(
-    ops: Backend, expected: Outputs, actual: Outputs, rows: np.ndarray, targets: np.ndarray, classes: int, part: int = 0
+    ops: Backend, expected: Outputs, actual: Outputs, rows: np.ndarray, targets: np.ndarray, classes: int
 ) -> LogitComparison:
-    """The heads' logits on these rows, at least one, of output number `part`."""
+    """The heads' logits on these rows, at least one, of a batch of tokens."""
     tiles = math.ceil(len(rows) / max(_TILE_LOGITS[ops.device] // classes, _FEWEST_ROWS))
     results = []
     for tile, tile_targets in zip(np.array_split(rows, tiles), np.array_split(targets, tiles), strict=True):
         index = ops.upload(tile)
-        p, q = (side.runner.logits(ops, ops.take_rows(side.tensors[part], index)) for side in (expected, actual))
+        p, q = (side.runner.logits(ops, ops.take_rows(side.tensors[0], index)) for side in (expected, actual))
         results.append(ops.compare_logits(p, q, ops.upload(tile_targets)))
         del p, q
     return LogitComparison(*map(np.concatenate, zip(*results, strict=True)))
@@ -55,3 +57,20 @@ def agreement_metrics(tally: Tally) -> dict[str, Estimate]:
 
 def kl_spread(tally: Tally) -> dict[str, Any]:
     return {"metric": "kl", **tally["spread"].histogram()}
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        powers = np.exp(logits.astype(np.float64) - logits.max(axis=-1, keepdims=True))
+        return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def compare_on_host(expected: np.ndarray, actual: np.ndarray) -> LogitComparison:
+    """Small [rows, classes] arrays, in float64, which resolves the KL of a confident classifier."""
+    with np.errstate(all="ignore"):
+        return compare_logits(expected.astype(np.float64), actual.astype(np.float64), np.zeros(len(expected), int))
+
+
+def likeliest(probabilities: np.ndarray, name: Callable[[int], str], count: int = 5) -> list[dict[str, Any]]:
+    order = np.argsort(-probabilities, kind="stable")[:count].tolist()
+    return [{"label": name(index), "index": index, "probability": float(probabilities[index])} for index in order]

@@ -1,0 +1,83 @@
+"""Both models' classes against the data's labels."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.base.errors import brief, warn
+from quantkit.data.samples import Label
+from quantkit.evaluation.intervals import Estimate
+from quantkit.evaluation.metrics import Counts, Mean, Tally
+from quantkit.evaluation.tasks.base import Scores
+
+_FEWEST_ROWS = 6  # Fewer say nothing about the order of the labels.
+_NEAR_CHANCE = 0.15  # of the way from chance to all right
+
+
+def accuracy_tally(labels: Sequence[Label], expected: Sequence[Label], actual: Sequence[Label]) -> Tally:
+    rows = [row for row in zip(labels, expected, actual, strict=True) if row[0] is not None]
+    if not rows:
+        return {}
+    before, after = np.array([[label == first, label == second] for label, first, second in rows], np.int64).T
+    return {
+        "float_right": Mean.of(before),
+        "quantized_right": Mean.of(after),
+        "accuracy_delta": Mean.of(after - before),
+        "flips": Mean.of(after != before),
+        "confusion": Counts(Counter(row[:2] for row in rows if isinstance(row[0], int))),
+    }
+
+
+def with_accuracy(scores: Scores, tally: Tally, name: Callable[[int], str]) -> Scores:
+    if "flips" not in tally:
+        return scores
+    before, after = tally["float_right"].value, tally["quantized_right"].value
+    delta, flips = tally["accuracy_delta"].difference(), tally["flips"].share()
+    if math.isnan(scores.metrics["kl"].value):  # The largest of logits that overflowed means nothing.
+        before, after, delta, flips = math.nan, math.nan, Estimate(math.nan), Estimate(math.nan)
+    else:
+        _check_label_order(tally["confusion"].counts, name)
+    gained = round((tally["flips"].total + tally["accuracy_delta"].total) / 2)
+    lost = round(tally["flips"].total) - gained
+    change = f"goes from {before:.2%} to {after:.2%}" if lost != gained else f"stays at {before:.2%}"
+    detail = f" ({lost:,} turned wrong and {gained:,} right)" if lost or gained else ""
+    noise = f", {delta.against_noise(0)}" if lost != gained else ""
+    return replace(
+        scores,
+        original=scores.original | {"accuracy": before},
+        quantized=scores.quantized | {"accuracy": after},
+        metrics=scores.metrics | {"accuracy_delta": delta, "flips": flips},
+        sentence=f"{scores.sentence}, and its accuracy {change}{detail}{noise}",
+    )
+
+
+def _check_label_order(confusion: Counter[tuple[int, int]], name: Callable[[int], str]) -> None:
+    """`confusion` counts each pair of a label and the float model's class."""
+    rows = confusion.total()
+    if rows < _FEWEST_ROWS:
+        return
+    labels: Counter[int] = Counter()
+    classes: Counter[int] = Counter()
+    for (label, predicted), count in confusion.items():
+        labels[label] += count
+        classes[predicted] += count
+    accuracy = sum(confusion[label, label] for label in labels) / rows
+    # With one label in the data, the model's own frequencies would make any accuracy equal to chance.
+    chance = min(sum(count * classes[label] for label, count in labels.items()) / rows**2, 1 / max(len(labels), 2))
+    taken = (
+        (label, predicted)
+        for (label, predicted), count in confusion.most_common()
+        if label != predicted and count >= _FEWEST_ROWS and count > 0.7 * labels[label]
+    )
+    mistaken = [(label, other) for label, other in taken if confusion[other, other] < 0.3 * max(labels[other], 1)]
+    example = "".join(f" Most rows labelled {brief(name(a))} are taken for {brief(name(b))}." for a, b in mistaken[:1])
+    advice = "The labels may be in another order than the model's: name its classes in order with --labels."
+    if accuracy <= chance + _NEAR_CHANCE * (1 - chance):
+        warn(f"The float model's accuracy of {accuracy:.1%} is near chance ({chance:.1%}) or below.{example} {advice}")
+    elif len(mistaken) > 1:
+        warn(f"The float model's accuracy is only {accuracy:.1%}.{example} {advice}")

@@ -1,0 +1,116 @@
+"""Classes for a text, a pair or an image. With one output, as a reranker has, it is a score too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends import Backend
+from quantkit.backends.protocol import LogitComparison
+from quantkit.base.errors import InputError
+from quantkit.data import Inputs, Sample
+from quantkit.data.samples import Label
+from quantkit.evaluation.metrics import Count, Largest, Tally
+from quantkit.evaluation.tasks import shown
+from quantkit.evaluation.tasks.accuracy import accuracy_tally, with_accuracy
+from quantkit.evaluation.tasks.base import Outputs, Scores, Task
+from quantkit.evaluation.tasks.correlation import correlation_tally, with_correlation
+from quantkit.evaluation.tasks.logits import (
+    agreement_metrics,
+    agreement_tally,
+    compare_on_host,
+    kl_spread,
+    likeliest,
+    softmax,
+)
+from quantkit.evaluation.tasks.vectors import noise_power, sqnr
+
+
+class Classification(Task):
+    metrics = ("kl", "kl_p99", "top1_agreement", "accuracy_delta", "flips", "sqnr_db", "spearman_delta")
+    figures = ("accuracy", "spearman")
+
+    def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Tally:
+        before, after = expected.rows(ops), actual.rows(ops)
+        compared, labels = self._compare(before, after), [sample.label for sample in samples]
+        tally = agreement_tally(compared, np.ones(len(samples), np.int64))
+        tally["changed"] = Largest([self._entry(*row) for row in zip(samples, compared.kl, before, after, strict=True)])
+        if before.shape[1] == 1:
+            tally |= {"noise": noise_power(before, after), "graded": Count(len(set(labels) - {0, 1, None}))}
+            tally |= correlation_tally(samples, before[:, 0], after[:, 0])
+            labels = [int(label == 1) if label in (0, 1) else None for label in labels]
+        for sample in samples:
+            if isinstance(sample.label, int) and sample.label >= max(before.shape[1], 2):
+                raise InputError(f"{sample.shown}: label {sample.label} is past the model's {before.shape[1]} classes.")
+        return tally | accuracy_tally(labels, *([self._choice(row) for row in rows] for rows in (before, after)))
+
+    def summarize(self, tally: Tally) -> Scores:
+        metrics = agreement_metrics(tally)
+        agreement = f"{metrics['top1_agreement'].value:.1%} of the time"
+        scores = Scores(
+            samples=tally["kl"].items,
+            original={},
+            quantized={},
+            metrics=metrics,
+            sentence=f"picks the float model's {'classes' if self.traits.multi_label else 'class'} {agreement}",
+            spread=kl_spread(tally),
+            changed=shown.with_thumbnails(tally["changed"], self.folder),
+        )
+        if "noise" not in tally:
+            return with_accuracy(scores, tally, self.label_name)
+        ratio = sqnr(tally["noise"])
+        sentence = f"keeps the float model's scores to {ratio.value:.1f} dB"
+        scores = replace(scores, metrics=metrics | {"sqnr_db": ratio}, sentence=sentence)
+        scores = with_correlation(scores, tally)
+        return scores if tally["graded"].value else with_accuracy(scores, tally, str)
+
+    def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
+        if output.size == 1:
+            return {"text": self._in_words(output.ravel()), "score": output.item()}
+        classes = likeliest(self._probabilities(output), self.label_name)
+        return {
+            "text": "\n".join(f"{each['probability']:6.1%} {each['label']}" for each in classes),
+            "classes": classes,
+        }
+
+    def _independent(self, logits: np.ndarray) -> bool:
+        """Whether each logit is a yes or no of its own."""
+        return self.traits.multi_label or logits.shape[-1] == 1
+
+    def _probabilities(self, logits: np.ndarray) -> np.ndarray:
+        return softmax(_no_and_yes(logits))[:, 1] if self._independent(logits) else softmax(logits)
+
+    def _compare(self, before: np.ndarray, after: np.ndarray) -> LogitComparison:
+        if not self._independent(before):
+            return compare_on_host(before, after)
+        each = compare_on_host(_no_and_yes(before), _no_and_yes(after))
+        differs = (each.expected_top != each.actual_top).reshape(before.shape).any(axis=1)
+        kl = each.kl.reshape(before.shape).sum(axis=1)
+        return each._replace(kl=kl, expected_top=np.zeros_like(differs), actual_top=differs)
+
+    def _choice(self, logits: np.ndarray) -> Label:
+        if len(logits) == 1:
+            return int(logits[0] > 0)
+        return tuple(np.flatnonzero(logits > 0).tolist()) if self.traits.multi_label else int(logits.argmax())
+
+    def _label_in_words(self, label: Label) -> str | None:
+        if isinstance(label, tuple):
+            return ", ".join(map(self.label_name, label)) or "none"
+        return self.label_name(label) if isinstance(label, int) else None if label is None else f"{label:g}"
+
+    def _in_words(self, logits: np.ndarray) -> str | None:
+        if len(logits) == 1:
+            return f"{logits[0]:.4g}"
+        chance = "" if self.traits.multi_label else f" {softmax(logits).max():.1%}"
+        return f"{self._label_in_words(self._choice(logits))}{chance}"
+
+    def _entry(self, sample: Sample, change: float, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
+        words = {"float": self._in_words(before), "quantized": self._in_words(after)}
+        return shown.entry(sample, change, words | {"label": self._label_in_words(sample.label)})
+
+
+def _no_and_yes(logits: np.ndarray) -> np.ndarray:
+    return np.stack([np.zeros(logits.size), logits.ravel()], axis=1)

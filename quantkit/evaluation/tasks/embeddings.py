@@ -1,0 +1,94 @@
+"""Embeddings: how far each one turns, whether its neighbours stay, and for scored pairs, Spearman's correlation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends import Backend
+from quantkit.data import Inputs, Sample
+from quantkit.data.samples import fingerprint
+from quantkit.evaluation.intervals import Estimate
+from quantkit.evaluation.metrics import Largest, Mean, Reservoir, Spread, Tally
+from quantkit.evaluation.tasks import shown
+from quantkit.evaluation.tasks.base import Outputs, Scores, Task
+from quantkit.evaluation.tasks.correlation import correlation_tally, with_correlation
+from quantkit.evaluation.tasks.logits import unit_means
+from quantkit.evaluation.tasks.vectors import cosine_distances, directions, powers, sqnr
+from quantkit.execution import blas
+
+KEPT_EMBEDDINGS = 1000
+_NEIGHBOURS = 10
+_SHOWN_VALUES = 6
+
+
+class Embeddings(Task):
+    metrics = ("cosine_distance", "neighbour_overlap", "sqnr_db", "spearman_delta")
+    figures = ("spearman",)
+
+    def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Tally:
+        before, after = expected.rows(ops), actual.rows(ops)
+        counts = np.array([1 + (sample.second is not None) for sample in samples])
+        starts, distances = np.cumsum(counts) - counts, cosine_distances(before, after)
+        both = np.stack([directions(before), directions(after)], axis=1)
+        keys = [fingerprint(inputs) for sample in samples for inputs in (sample.inputs, sample.second) if inputs]
+        kept = [(key, pair.astype(np.float32)) for key, pair in zip(keys, both, strict=True)]
+        similarities = (both[starts] * both[starts + counts - 1]).sum(axis=2)
+        changes = np.maximum.reduceat(distances, starts)
+        return correlation_tally(samples, *similarities.T) | {
+            "cosine_distance": unit_means(distances, counts),
+            "spread": Spread.of(np.split(distances, starts[1:])),
+            "noise": Mean.of(*(np.add.reduceat(power, starts) for power in powers(before, after))),
+            "embeddings": Reservoir(kept, KEPT_EMBEDDINGS, distinct=True),
+            "changed": Largest([_entry(*row) for row in zip(samples, changes, similarities, strict=True)]),
+        }
+
+    def summarize(self, tally: Tally) -> Scores:
+        distance, kept = tally["cosine_distance"].estimate(), tally["embeddings"].values()
+        metrics = {"cosine_distance": distance}
+        sentence = f"has a mean cosine of {1 - distance.value:.5f} with the float model's embeddings"
+        if len(kept) > 2:
+            metrics["neighbour_overlap"] = neighbour_overlap(kept[:, 0], kept[:, 1])
+            sentence += f", keeping {metrics['neighbour_overlap'].value:.1%} of their nearest neighbours"
+        scores = Scores(
+            samples=tally["cosine_distance"].units,
+            original={},
+            quantized={},
+            metrics=metrics | {"sqnr_db": sqnr(tally["noise"])},
+            sentence=sentence,
+            spread={"metric": "cosine_distance", **tally["spread"].histogram()},
+            changed=shown.with_thumbnails(tally["changed"], self.folder),
+        )
+        return with_correlation(scores, tally)
+
+    def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
+        first = " ".join(f"{value:.4g}" for value in output.ravel()[:_SHOWN_VALUES])
+        return {"text": f"{first} ... ({output.size:,} values; --json gives them all)", "embedding": output}
+
+
+def neighbour_overlap(expected: np.ndarray, actual: np.ndarray) -> Estimate:
+    """The share of each direction's nearest others that stay so: ten, or a quarter of a small set."""
+    if not (np.isfinite(expected).all() and np.isfinite(actual).all()):
+        return Estimate(math.nan)
+    count = max(1, min(_NEIGHBOURS, len(expected) // 4))
+    return Mean.of((_nearest(expected, count) & _nearest(actual, count)).sum(axis=1), count).share()
+
+
+def _nearest(rows: np.ndarray, count: int) -> np.ndarray:
+    """Whether each column is among each row's nearest."""
+    similarities, nearest = blas.matmul(rows, rows.T), np.zeros((len(rows), len(rows)), bool)
+    np.fill_diagonal(similarities, -np.inf)
+    for marks, row in zip(nearest, similarities, strict=True):
+        marks[np.argsort(-row, kind="stable")[:count]] = True
+    return nearest
+
+
+def _entry(sample: Sample, change: float, similarities: np.ndarray) -> dict[str, Any]:
+    if sample.second is None:
+        return shown.entry(sample, change)
+    before, after = (f"similarity {value:.4f}" for value in similarities)
+    label = None if sample.label is None else f"{sample.label:g}"
+    return shown.entry(sample, change, {"float": before, "quantized": after, "label": label})

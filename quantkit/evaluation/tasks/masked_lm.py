@@ -1,0 +1,26 @@
+"""Filling in hidden tokens: KL and agreement on those."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from quantkit.base.errors import InputError
+from quantkit.data import Inputs, load_tokenizer
+from quantkit.evaluation.tasks.logits import likeliest, softmax
+from quantkit.evaluation.tasks.tokens import TokenTask
+
+
+class MaskedLM(TokenTask):
+    predicts = "word for a masked token"
+
+    def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
+        tokenizer = load_tokenizer(self.folder)
+        places = np.flatnonzero(inputs["input_ids"] == tokenizer.special_id("mask"))
+        if not places.size:
+            mask = tokenizer.special.get("mask_token", "its mask token")
+            raise InputError(f"This model fills in hidden words. Put {mask} in the text where one should go.")
+        masks = [likeliest(row, lambda index: self.class_name(index, tokenizer)) for row in softmax(output[places])]
+        lines = (", ".join(f"{each['label'].strip()} {each['probability']:.1%}" for each in mask) for mask in masks)
+        return {"text": "\n".join(lines), "masks": masks}

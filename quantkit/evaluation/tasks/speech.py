@@ -1,0 +1,108 @@
+"""Speech to text by CTC: KL and agreement on frames, and with transcripts, the word error rate."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends import Backend
+from quantkit.base.errors import warn
+from quantkit.data import Inputs, Sample, collate
+from quantkit.data.alphabet import Alphabet
+from quantkit.evaluation.intervals import Estimate
+from quantkit.evaluation.metrics import Largest, Mean, Tally, merge_into
+from quantkit.evaluation.tasks import shown
+from quantkit.evaluation.tasks.base import Outputs, Scores, Task
+from quantkit.evaluation.tasks.logits import agreement_metrics, agreement_tally, compare_on_host, kl_spread
+
+_FEWEST_CLIPS = 20  # for an interval on the word error rate, since one clip can change many words
+
+
+class Speech(Task):
+    metrics = ("kl", "kl_p99", "top1_agreement", "transcript_agreement", "wer_delta")
+    figures = ("wer",)
+
+    @cached_property
+    def _alphabet(self) -> Alphabet:
+        return Alphabet(self.folder)
+
+    def inputs(self, samples: Sequence[Sample]) -> list[Inputs]:
+        """Each clip runs alone, since padding would enter wav2vec2's norms."""
+        return [collate([sample.inputs]) for sample in samples]
+
+    def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Tally:
+        total: Tally = {}
+        for index, sample in enumerate(samples):
+            sides = (ops.download(side.runner.logits(ops, side.tensors[index])) for side in (expected, actual))
+            merge_into(total, self._score_clip(sample, *(logits.reshape(-1, logits.shape[-1]) for logits in sides)))
+        return total
+
+    def _score_clip(self, sample: Sample, expected: np.ndarray, actual: np.ndarray) -> Tally:
+        compared = compare_on_host(expected, actual)
+        before, after = self._alphabet.decode(compared.expected_top), self._alphabet.decode(compared.actual_top)
+        label, change = sample.label if isinstance(sample.label, str) else None, compared.kl.mean()
+        tally = agreement_tally(compared, np.array([len(expected)])) | {
+            "same_text": Mean.of([math.nan if math.isnan(change) else before == after]),
+            "changed": Largest([shown.entry(sample, change, {"float": before, "quantized": after, "label": label})]),
+        }
+        if reference := words(label or ""):
+            first, second = (word_errors(reference, words(text)) for text in (before, after))
+            errors = {"float_errors": first, "quantized_errors": second, "wer_delta": second - first}
+            tally |= {name: Mean.of([count], len(reference)) for name, count in errors.items()}
+        return tally
+
+    def summarize(self, tally: Tally) -> Scores:
+        same = tally["same_text"]
+        scores = Scores(
+            samples=tally["kl"].items,
+            original={},
+            quantized={},
+            metrics=agreement_metrics(tally) | {"transcript_agreement": same.share()},
+            sentence=f"writes the float model's transcript for {same.total:,.0f} of {same.units:,} clips",
+            spread=kl_spread(tally),
+            changed=shown.with_thumbnails(tally["changed"], self.folder),
+        )
+        if "wer_delta" not in tally:
+            return scores
+        before, after = tally["float_errors"].value, tally["quantized_errors"].value
+        delta = tally["wer_delta"].difference(_FEWEST_CLIPS)
+        if math.isnan(same.value):
+            before, after, delta = math.nan, math.nan, Estimate(math.nan)
+        if before > 0.9:
+            warn(f"The float model gets {before:.0%} of the words wrong. Check that the transcripts fit the clips.")
+        change = f"goes from {before:.2%} to {after:.2%}, {delta.against_noise(0)}"
+        change = change if delta.value else f"stays at {before:.2%}"
+        return replace(
+            scores,
+            original={"wer": before},
+            quantized={"wer": after},
+            metrics=scores.metrics | {"wer_delta": delta},
+            sentence=f"{scores.sentence}, and its word error rate {change}",
+        )
+
+    def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
+        return {"text": self._alphabet.decode(output.argmax(axis=-1))}
+
+
+def words(text: str) -> list[str]:
+    """Without case and punctuation, save apostrophes within a word."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    spaced = "".join(" " if unicodedata.category(mark)[0] == "P" and mark != "'" else mark for mark in text)
+    return re.sub(r"(?<!\S)'+|'+(?!\S)", " ", spaced).split()
+
+
+def word_errors(reference: list[str], heard: list[str]) -> int:
+    """The fewest substitutions, deletions and insertions between them."""
+    steps, others = np.arange(len(heard) + 1), np.array(heard, object)
+    costs = steps
+    for word in reference:
+        best = np.concatenate([costs[:1] + 1, np.minimum(costs[1:] + 1, costs[:-1] + (others != word))])
+        costs = np.minimum.accumulate(best - steps) + steps  # insertions
+    return int(costs[-1])

@@ -1,0 +1,52 @@
+"""Any array out, as from a user's own architecture: how far it moves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends import Backend
+from quantkit.data import Inputs, Sample
+from quantkit.evaluation.metrics import Largest, Mean, Spread, Tally
+from quantkit.evaluation.tasks import shown
+from quantkit.evaluation.tasks.base import Outputs, Scores, Task
+from quantkit.evaluation.tasks.vectors import cosine_distances, powers, sqnr
+
+
+class Tensors(Task):
+    metrics = ("relative_error", "sqnr_db", "cosine_distance")
+
+    def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Tally:
+        before, after = expected.rows(ops), actual.rows(ops)
+        if len(before) != len(samples):  # a row for each token
+            starts = np.cumsum([len(sample.inputs[self.traits.inputs[0]]) for sample in samples])[:-1]
+        else:
+            starts = np.arange(1, len(samples))
+        pairs = zip(np.split(before, starts), np.split(after, starts), strict=True)
+        rows = [(first.reshape(1, -1), second.reshape(1, -1)) for first, second in pairs]
+        noise, signal = np.concatenate([powers(*row) for row in rows], axis=1)
+        errors = np.sqrt(noise / signal)
+        return {
+            "noise": Mean.of(noise, signal),
+            "cosine_distance": Mean.of(np.concatenate([cosine_distances(*row) for row in rows])),
+            "spread": Spread.of(errors),
+            "changed": Largest([shown.entry(sample, error) for sample, error in zip(samples, errors, strict=True)]),
+        }
+
+    def summarize(self, tally: Tally) -> Scores:
+        error, distance = tally["noise"].estimate().map(math.sqrt), tally["cosine_distance"].estimate()
+        return Scores(
+            samples=tally["noise"].units,
+            original={},
+            quantized={},
+            metrics={"relative_error": error, "sqnr_db": sqnr(tally["noise"]), "cosine_distance": distance},
+            sentence=f"moves the float model's outputs by {error.value:.2%} of their size",
+            spread={"metric": "relative_error", **tally["spread"].histogram()},
+            changed=shown.with_thumbnails(tally["changed"], self.folder),
+        )
+
+    def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
+        return {"text": np.array2string(np.asarray(output), precision=4, threshold=24), "output": output}

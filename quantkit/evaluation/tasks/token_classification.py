@@ -1,0 +1,28 @@
+"""A label for each token, as for named entities: KL and agreement on the tokens of the text."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from quantkit.data import Inputs, Tokenizer, load_tokenizer
+from quantkit.evaluation.tasks.logits import softmax
+from quantkit.evaluation.tasks.tokens import TokenTask
+
+
+class TokenClassification(TokenTask):
+    predicts = "label for a token"
+
+    def class_name(self, index: int, tokenizer: Tokenizer) -> str:
+        return self.label_name(index)
+
+    def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
+        tokenizer, ids = load_tokenizer(self.folder), inputs["input_ids"].tolist()
+        frame = tokenizer.frame([])[0]
+        tokens: list[dict[str, Any]] = [
+            {"token": piece, "label": self.label_name(int(row.argmax())), "probability": row.max()}
+            for token, piece, row in zip(ids, tokenizer.pieces(ids), softmax(output), strict=True)
+            if token not in frame
+        ]
+        return {"text": " ".join(f"{each['token'].strip()}/{each['label']}" for each in tokens), "tokens": tokens}
