@@ -12,6 +12,12 @@ from quantkit.architectures.traits import Traits
 from quantkit.backends import Backend, Cache, Sequences, Tensor
 from quantkit.backends.checks import check_indices
 from quantkit.base.errors import InputError
+from quantkit.nn.module import real_array
+from quantkit.nn.transformer import token_mask
+
+
+class UnknownArchitectureError(InputError):
+    """The weights may be sound, but quantkit cannot run them. They can still be quantized."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +29,7 @@ class Batch:
     token_types: Tensor | None = None
     mask: np.ndarray | None = None  # on the host: where the tokens, or frames, lie in the padded [batch, length]
     caches: Mapping[nn.Attention, Cache] = field(default_factory=dict)
+    positions: Tensor | None = None  # where a position table is read, in the rare batch where `sequences` does not say
 
 
 class Architecture(nn.Module):
@@ -41,7 +48,7 @@ class Architecture(nn.Module):
         first = self.traits.inputs[0]
         if first == "input_ids":
             return token_batch(ops, inputs, self.traits)
-        return Batch(ops.upload(inputs[first].astype(np.float32, copy=False)))
+        return Batch(ops.upload(float_input(inputs, first)))
 
     def begin(self, ops: Backend, batch: Batch) -> Tensor:
         return batch.values
@@ -56,6 +63,21 @@ class Architecture(nn.Module):
         return self.finish(ops, x, batch)
 
 
+def float_input(inputs: Mapping[str, np.ndarray], name: str, axes: tuple[str, ...] | None = None) -> np.ndarray:
+    values = real_array(inputs[name])
+    if values.size == 0 or values.ndim == 0 or (axes and values.ndim != len(axes)):
+        form = ", ".join(axes or ("batch", "..."))
+        raise InputError(f"{name} must be [{form}] and not empty, not shape {list(values.shape)}.")
+    return values.astype(np.float32, copy=False)
+
+
+def image_batch(ops: Backend, inputs: Mapping[str, np.ndarray], channels: int) -> Batch:
+    pixels = float_input(inputs, "pixel_values", ("batch", "channels", "height", "width"))
+    if pixels.shape[1] != channels:
+        raise InputError(f"pixel_values must be [batch, {channels}, height, width], not shape {list(pixels.shape)}.")
+    return Batch(ops.upload(pixels))
+
+
 def token_batch(ops: Backend, inputs: Mapping[str, np.ndarray], traits: Traits) -> Batch:
     """A token's position is its index among the unmasked ones, so padding may lie on either side."""
     ids = inputs["input_ids"]
@@ -66,11 +88,8 @@ def token_batch(ops: Backend, inputs: Mapping[str, np.ndarray], traits: Traits) 
             raise InputError(
                 f"{name} must be integers of shape {list(ids.shape)}, not {array.dtype} {list(array.shape)}."
             )
-    given = inputs.get("attention_mask", np.ones(ids.shape, bool))
-    mask = given == 1
+    mask = token_mask(inputs.get("attention_mask"), ids.shape)
     lengths = mask.sum(axis=1)
-    if not (mask | (given == 0)).all() or lengths.min() == 0:
-        raise InputError("attention_mask must hold ones and zeros, and at least one 1 in each row.")
     if traits.max_tokens is not None and lengths.max() > traits.max_tokens:
         raise InputError(f"{lengths.max():,} tokens are more than this model's {traits.max_tokens:,} positions.")
     if traits.vocabulary is not None:

@@ -5,15 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quantkit.architectures.base import Architecture
+from quantkit.architectures.base import Architecture, UnknownArchitectureError
 from quantkit.architectures.config import Config
-from quantkit.architectures.registry import (
-    Factory,
-    UnknownArchitectureError,
-    factory_for,
-    import_factory,
-    likely_family,
-)
+from quantkit.architectures.registry import Factory, factory_for, import_factory, likely_family
 from quantkit.architectures.weights import Weights
 from quantkit.base.errors import InputError
 from quantkit.checkpoint import Checkpoint
@@ -58,9 +52,8 @@ def build(checkpoint: Checkpoint, architecture: str | Factory | None = None) -> 
     location = checkpoint.location
     config = Config(checkpoint.config or {}, location.folder, str((location.folder or Path()) / "config.json"))
     try:
-        if architecture is None and checkpoint.config is None:
-            raise UnknownArchitectureError("it has no config.json")
-        factory = import_factory(architecture) if isinstance(architecture, str) else architecture or factory_for(config)
+        given = import_factory(architecture) if isinstance(architecture, str) else architecture
+        factory = given or factory_for(None if checkpoint.config is None else config)
         weights = Weights(checkpoint.tensors, location.weights)
         network = factory(config, weights)
     except UnknownArchitectureError as error:

@@ -50,6 +50,20 @@ class Config:
     def layer_count(self, key: str, default: int | None = None) -> int:
         return self.count(key, default, high=limits.CONFIG_LAYERS)
 
+    def divisor(self, key: str, width: int, default: int | None = None) -> int:
+        """A count of heads or groups."""
+        count = self.count(key, default)
+        if width % count:
+            raise InputError(f"{self.where}: {key!r} is {count}, which does not divide a width of {width}.")
+        return count
+
+    def pair(self, key: str, default: int) -> tuple[int, int]:
+        """A height and a width, or one count for both."""
+        sizes = self.counts(key, (default,))
+        if len(sizes) not in (1, 2):
+            raise InputError(f"{self.where}: {key!r} must be one number or two, not {brief(list(sizes))}.")
+        return sizes[0], sizes[-1]
+
     def counts(self, key: str, default: tuple[int, ...] | None = None, low: int = 1) -> tuple[int, ...]:
         """A list of counts, or a lone one."""
         values = self._needed(key, default)
@@ -70,6 +84,12 @@ class Config:
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.choice(key, (False, True, 0, 1), default))
+
+    def must_be_off(self, *keys: str) -> None:
+        """Options that would change the result, and that quantkit does not run."""
+        for key in keys:
+            if self.get(key):
+                raise InputError(f"{self.where}: {key!r} is {brief(self.get(key))}, which quantkit does not run.")
 
     def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
         value = self._needed(key, default)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from quantkit import nn
-from quantkit.architectures.base import Architecture, Batch
+from quantkit.architectures.base import Batch
 from quantkit.architectures.config import Config
+from quantkit.architectures.decoder import Decoder
 from quantkit.architectures.rotary import rotary
-from quantkit.architectures.traits import Traits
 from quantkit.architectures.weights import Weights
 from quantkit.backends import Backend, Tensor
 from quantkit.backends.specs import AttentionSpec, Rotary
@@ -131,19 +131,10 @@ class LlamaBlock(nn.Module):
         return self.down.forward(ops, hidden, residual=x)
 
 
-class Llama(Architecture):
+class Llama(Decoder):
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config = c = LlamaConfig.read(config)
         weights.optional_prefixes("model.")
-        self.traits = Traits(
-            "causal-lm", vocabulary=c.vocabulary, max_tokens=c.positions, eos_tokens=config.eos_tokens()
-        )
-        self.table, self.head = weights.table_and_head("model.embed_tokens", "lm_head", (c.vocabulary, c.width), c.tied)
+        super().__init__(config, weights, "model.embed_tokens", (c.vocabulary, c.width), c.positions, c.tied)
         self.blocks = [LlamaBlock(c, weights, index) for index in range(len(c.windows))]
         self.norm = weights.rms_norm("model.norm", c.width, c.eps)
-
-    def begin(self, ops: Backend, batch: Batch) -> Tensor:
-        return self.table.forward(ops, batch.values)
-
-    def finish(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
-        return self.norm.forward(ops, x)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.base import Architecture
+from quantkit.architectures.base import Architecture, float_input
 from quantkit.architectures.generation import Sampling, decode
 from quantkit.backends import Backend
 from quantkit.base.errors import InputError, check_count, check_keys
+from quantkit.nn.transformer import token_mask
 
 _PER_TOKEN_TASKS = ("causal-lm", "masked-lm", "token-classification", "speech-ctc")
 
@@ -27,6 +28,8 @@ class Model:
 
     def __call__(self, *first: Any, **named: Any) -> np.ndarray:
         """Logits, or pooled embeddings. Where there is a row for each token, those of padding are zero."""
+        if self.task == "speech-ctc" and (mask := named.pop("attention_mask", None)) is not None:
+            return self._each_clip(self._inputs(first, named), mask)
         ops, network = self.backend, self.network
         batch = network.prepare(ops, self._inputs(first, named))
         output = network.forward(ops, batch)
@@ -39,6 +42,16 @@ class Model:
         padded[batch.mask] = values
         return padded
 
+    def _each_clip(self, inputs: dict[str, np.ndarray], attention_mask: Any) -> np.ndarray:
+        """Padded clips run one at a time without their padding. Each one's frames start its row."""
+        clips = float_input(inputs, self.network.traits.inputs[0], ("batch", "samples"))
+        masks = token_mask(attention_mask, clips.shape)
+        if masks.all():
+            return self(clips)
+        results = [self(clip[mask][None])[0] for clip, mask in zip(clips, masks, strict=True)]
+        longest = max(map(len, results))
+        return np.stack([np.pad(frames, ((0, longest - len(frames)), (0, 0))) for frames in results])
+
     def generate(
         self,
         input_ids: Any,
@@ -49,7 +62,7 @@ class Model:
         temperature: float = 0.0,
         seed: int = 0,
     ) -> np.ndarray:
-        """The new ids, [batch, tokens]; greedy at a temperature of zero. A row that ends early repeats its end token."""
+        """The new ids, [batch, tokens]; greedy at a temperature of zero. A row that ends early repeats its last id."""
         inputs = self._inputs((), {"input_ids": input_ids, "attention_mask": attention_mask})
         count = check_count("max_new_tokens", max_new_tokens, low=0)
         steps = list(decode(self.network, self.backend, inputs, count, stop_at_eos, Sampling(temperature, seed)))

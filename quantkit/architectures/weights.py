@@ -12,6 +12,7 @@ from quantkit import nn
 from quantkit.base.errors import InputError, brief, suggestion, warn
 from quantkit.checkpoint.format import Quantized
 from quantkit.checkpoint.stored import FLOAT_DTYPES, Stored
+from quantkit.nn.conv import Sizes
 from quantkit.quant.matrices import restored
 from quantkit.quant.roles import TensorInfo
 from quantkit.quant.scheme import Shape
@@ -96,6 +97,35 @@ class Weights:
         source, name = self.declare(f"{path}.weight", shape, "linear", axis)
         return nn.Linear(source, self.bias(path, outputs, bias), input_axis=axis, path=name)
 
+    def conv(
+        self,
+        path: str,
+        shape: Shape,
+        bias: bool = True,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        *,
+        batch_norm: str | None = None,
+        eps: float = 1e-5,
+    ) -> nn.Conv2d:
+        """`shape` is [out, in / groups, length] or [out, in / groups, height, width].
+
+        `batch_norm` is the path of one that follows, with this `eps`. It is folded in.
+        """
+        source, name = self.declare(f"{path}.weight", shape, "conv", groups=groups)
+        offset, gain = self.bias(path, shape[0], bias), None
+        if batch_norm is not None:
+            parts = ("weight", "bias", "running_mean", "running_var")
+            weight, shift, mean, variance = (self.array(f"{batch_norm}.{p}", shape[:1]).astype(float) for p in parts)
+            if not (variance + eps > 0).all():
+                raise InputError(f"{self._where}: {brief(batch_norm + '.running_var')} is negative or not a number.")
+            gain = weight / np.sqrt(variance + eps)
+            offset = shift + gain * ((0 if offset is None else offset) - mean)
+        kind = nn.Conv1d if len(shape) == 3 else nn.Conv2d
+        return kind(source, offset, stride, padding, dilation, groups, gain=gain, path=name)
+
     def embedding(self, path: str, count: int, width: int) -> nn.Embedding:
         source, name = self.declare(f"{path}.weight", (count, width), "embedding")
         return nn.Embedding(source, path=name)
@@ -129,6 +159,11 @@ class Weights:
     def layer_norm(self, path: str, width: int, eps: float) -> nn.LayerNorm:
         name = f"{path}.weight"
         return nn.LayerNorm(self.array(name, (width,)), self.bias(path, width), eps, path=self.stored_name(name))
+
+    def group_norm(self, path: str, groups: int, channels: int, eps: float) -> nn.GroupNorm:
+        name = f"{path}.weight"
+        weight, bias = self.array(name, (channels,)), self.bias(path, channels)
+        return nn.GroupNorm(groups, weight, bias, eps, path=self.stored_name(name))
 
     def rms_norm(self, path: str, width: int, eps: float) -> nn.RMSNorm:
         name = f"{path}.weight"

@@ -3,20 +3,35 @@
 from quantkit.nn.attention import Attention
 from quantkit.nn.conv import Conv1d, Conv2d
 from quantkit.nn.linear import Embedding, Fused, Linear
-from quantkit.nn.module import Module
-from quantkit.nn.norms import LayerNorm, RMSNorm
+from quantkit.nn.module import Constant, Module
+from quantkit.nn.norms import GroupNorm, L2Norm, LayerNorm, RMSNorm
+from quantkit.nn.pooling import AvgPool2d, GlobalAvgPool, MaxPool2d
+from quantkit.nn.sequential import Activation, Flatten, Sequential
+from quantkit.nn.transformer import MultiHeadAttention, TransformerEncoder, TransformerLayer
 from quantkit.nn.weighted import Weighted, observe, quantize
 
 __all__ = [
+    "Activation",
     "Attention",
+    "AvgPool2d",
+    "Constant",
     "Conv1d",
     "Conv2d",
     "Embedding",
+    "Flatten",
     "Fused",
+    "GlobalAvgPool",
+    "GroupNorm",
+    "L2Norm",
     "LayerNorm",
     "Linear",
+    "MaxPool2d",
     "Module",
+    "MultiHeadAttention",
     "RMSNorm",
+    "Sequential",
+    "TransformerEncoder",
+    "TransformerLayer",
     "Weighted",
     "observe",
     "quantize",

@@ -21,6 +21,10 @@ class Linear(Weighted):
     def __init__(self, weight: Any, bias: Any = None, *, input_axis: int = 1, path: str = "") -> None:
         super().__init__(weight, bias, 2, path, input_axis)
 
+    @property
+    def inputs(self) -> int:
+        return self.source.shape[self.input_axis]
+
     def matrix(self) -> Weight:
         weight = self.load_weight()
         return weight.transpose() if self.input_axis == 0 else weight
@@ -32,7 +36,7 @@ class Linear(Weighted):
         announce((self,), x)
         if len(x.shape) == 2:
             return ops.linear(x, self.packed(ops), activation, residual)
-        inputs = self.source.shape[self.input_axis]
+        inputs = self.inputs
         if x.shape[-1:] != (inputs,):
             raise InputError(f"This layer takes rows of {inputs} values, not shape {list(x.shape)}.")
         rest = None if residual is None else ops.reshape(residual, (-1, self.outputs))
@@ -51,6 +55,10 @@ class Fused(Module):
             raise InputError("A gated product takes two layers.")
         self.layers = tuple(layers)
         self.gated = gated
+
+    @property
+    def outputs(self) -> int:
+        return self.layers[0].outputs if self.gated else sum(layer.outputs for layer in self.layers)
 
     def pack(self, ops: Backend) -> Packed | None:
         layers = self.layers

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from quantkit.backends import Backend, Packed, get_backend
+from quantkit.backends import Backend, Packed, Tensor, get_backend
+from quantkit.base.errors import InputError
 
 
 class Module:
@@ -20,7 +21,7 @@ class Module:
     forward: Callable[..., Any]
 
     def __call__(self, x: Any, *, backend: str | Backend = "auto", threads: int | None = None) -> np.ndarray:
-        return self.apply(get_backend(backend, threads), np.asarray(x))
+        return self.apply(get_backend(backend, threads), real_array(x))
 
     def apply(self, ops: Backend, x: np.ndarray) -> np.ndarray:
         """`forward` from host array to host array, in the layout that callers use."""
@@ -78,5 +79,28 @@ class Module:
         return {name: value for name, value in vars(self).items() if name != "_packed"}
 
 
+class Constant(Module):
+    """A small float array that a model uses as a tensor, such as a class token. It is never quantized."""
+
+    def __init__(self, values: Any) -> None:
+        self.values = real_array(values).astype(np.float32)
+
+    def pack(self, ops: Backend) -> Packed:
+        return ops.upload(self.values)
+
+    def forward(self, ops: Backend) -> Tensor:
+        return self.packed(ops)
+
+
+def real_array(values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError("Expected an array, and got rows of different lengths.") from error
+    if not np.can_cast(array.dtype, np.float64):
+        raise InputError(f"Expected an array of real numbers, not of {array.dtype}.")
+    return array
+
+
 def float_vector(values: Any) -> np.ndarray | None:
-    return None if values is None else np.array(values, np.float32)
+    return None if values is None else real_array(values).astype(np.float32)

@@ -11,7 +11,7 @@ import numpy as np
 
 from quantkit.backends import Tensor
 from quantkit.base.errors import InputError, check_choice
-from quantkit.nn.module import Module, float_vector
+from quantkit.nn.module import Module, float_vector, real_array
 from quantkit.quant import InputPlan, QTensor, Scheme
 from quantkit.quant.arrays import WEIGHT_DTYPES
 from quantkit.quant.matrices import Weight
@@ -46,7 +46,7 @@ def _as_source(weight: Any) -> Source:
         return Held(weight)
     if hasattr(weight, "load") and isinstance(weight, Source):
         return weight
-    array = np.asarray(weight)
+    array = real_array(weight)
     return Held(array if array.dtype in WEIGHT_DTYPES else array.astype(np.float32))
 
 
@@ -103,6 +103,8 @@ def quantize(module: Tree, scheme: Scheme | None = None, activations: str = "dyn
     def change(layer: Module) -> Module:
         if not isinstance(layer, Weighted):
             return layer
+        if layer.source.scheme is not None:
+            raise InputError("This module is already quantized. Give the float one, so that nothing is rounded twice.")
         weight, fitted = layer.weight, layer.scheme_for(scheme or Scheme())
         key = (id(weight if isinstance(layer.source, Held) else layer.source), layer.input_axis, fitted)
         if key not in rounded:

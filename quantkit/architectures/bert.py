@@ -1,0 +1,232 @@
+"""BERT and its relatives: RoBERTa, XLM-R, CamemBERT, DistilBERT and MPNet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantkit import nn
+from quantkit.architectures.base import Architecture, Batch
+from quantkit.architectures.blocks import BlockConfig, BlockNames, as_blocks, read_layers
+from quantkit.architectures.config import Config
+from quantkit.architectures.heads import Readout, classifier, is_multi_label, named_task
+from quantkit.architectures.pipeline import embedding_readout, has_pipeline
+from quantkit.architectures.traits import Traits
+from quantkit.architectures.weights import Weights
+from quantkit.backends import Backend, Tensor
+from quantkit.base.errors import InputError
+from quantkit.quant import QTensor
+from quantkit.quant.matrices import Weight
+
+
+@dataclass(frozen=True)
+class Member:
+    """Where one member of the family keeps its tensors."""
+
+    prefix: str
+    vocabulary: int
+    stack: str
+    block: BlockNames
+    pooler: tuple[str, str]  # the layer between the class token and the classifier, and its activation
+    classifier: str
+    masked_lm: tuple[str, str, str, str]  # the dense layer, the norm, the decoder and the owner of its bias
+
+
+_BERT = Member(
+    "bert.",
+    30522,
+    "encoder.layer",
+    BlockNames(
+        ("attention.self.query", "attention.self.key", "attention.self.value"),
+        *("attention.output.dense", "attention.output.LayerNorm"),
+        *("intermediate.dense", "output.dense", "output.LayerNorm"),
+    ),
+    ("pooler.dense", "tanh"),
+    "classifier",
+    (
+        *("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
+        "cls.predictions.decoder",
+        "cls.predictions",
+    ),
+)
+_ROBERTA = replace(
+    _BERT,
+    prefix="roberta.",
+    vocabulary=50265,
+    pooler=("classifier.dense", "tanh"),
+    classifier="classifier.out_proj",
+    masked_lm=("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head"),
+)
+_MPNET = replace(
+    _ROBERTA,
+    prefix="mpnet.",
+    vocabulary=30527,
+    block=replace(
+        _BERT.block,
+        qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+        output="attention.attn.o",
+        attention_norm="attention.LayerNorm",
+    ),
+)
+_DISTILBERT = Member(
+    "distilbert.",
+    30522,
+    "transformer.layer",
+    BlockNames(
+        ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+        *("attention.out_lin", "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+    ),
+    ("pre_classifier", "relu"),
+    "classifier",
+    ("vocab_transform", "vocab_layer_norm", "vocab_projector", "vocab_projector"),
+)
+MEMBERS = {
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": replace(_ROBERTA, vocabulary=30522),
+    "camembert": replace(_ROBERTA, vocabulary=30522),
+    "distilbert": _DISTILBERT,
+    "mpnet": _MPNET,
+}
+_TASKS = {
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForMaskedLM": "masked-lm",
+    "ForPreTraining": "masked-lm",
+    **dict.fromkeys(("BertModel", "bertModel", "RobertaModel", "MPNetModel"), "embeddings"),
+}
+
+
+class ByPosition(nn.Embedding):
+    """A table whose `rows` are put in the order of the positions that use them, so that no index needs arithmetic."""
+
+    def __init__(self, table: nn.Embedding, rows: np.ndarray) -> None:
+        super().__init__(table.source, path=table.path)
+        self.rows = rows
+
+    def load_weight(self, mapped: bool = False) -> Weight:
+        weight = super().load_weight()
+        return weight.take(self.rows, 0) if isinstance(weight, QTensor) else weight[self.rows]
+
+
+class Bert(Architecture):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        member = MEMBERS[config.choice("model_type", MEMBERS)]
+        weights.optional_prefixes(member.prefix)
+        task, c = _task(config, weights, member), _block_config(config, weights, member)
+        shape = (config.count("vocab_size", member.vocabulary), c.width)
+        if task == "masked-lm":
+            tied = config.flag("tie_word_embeddings", True)
+            *_, decoder, owner = member.masked_lm
+            own_bias = weights.has(f"{decoder}.bias") and not (tied and weights.has(f"{owner}.bias"))
+            bias = weights.bias(decoder if own_bias else owner, shape[0])
+            self.table, self.head = weights.table_and_head("embeddings.word_embeddings", decoder, shape, tied, bias)
+        else:
+            self.table = weights.embedding("embeddings.word_embeddings", *shape)
+        max_tokens, typed = self._read_tables(config, weights, member, c.width)
+        self.norm = weights.layer_norm("embeddings.LayerNorm", c.width, c.eps)
+        layers = read_layers(c, weights, member.stack, member.block)
+        readout, labels = _readout(config, weights, member, c, task)
+        first_only = readout.poolings == ("first",)
+        self.blocks = as_blocks(layers, first_only)
+        self.readout = readout.copy_with(poolings=()) if first_only else readout
+        inputs = ("input_ids", "attention_mask", *["token_type_ids"] * typed)
+        multi_label = task == "text-classification" and is_multi_label(config)
+        self.traits = Traits(task, inputs, shape[0], max_tokens, labels, multi_label)
+
+    def _read_tables(self, config: Config, weights: Weights, member: Member, width: int) -> tuple[int, bool]:
+        """The tables of positions and token types. It returns the longest sequence, and whether types are an input."""
+        count = config.count("max_position_embeddings", 512)
+        self.positions = weights.embedding("embeddings.position_embeddings", count, width)
+        self.padding_id: int | None = None
+        skipped = 0
+        if member not in (_BERT, _DISTILBERT):
+            # Positions are counted from just past the padding's id, whose own row comes last here.
+            self.padding_id = 1 if member is _MPNET else config.count("pad_token_id", 1, low=0, high=count - 2)
+            skipped = self.padding_id + 1
+            self.positions = ByPosition(self.positions, np.roll(np.arange(count), -skipped))
+        types = 0 if member in (_DISTILBERT, _MPNET) else config.count("type_vocab_size", 2)
+        self.types = weights.embedding("embeddings.token_type_embeddings", types, width) if types else None
+        if self.types is not None and types == 1:
+            self.types = ByPosition(self.types, np.zeros(count, int))
+        return count - skipped, types > 1
+
+    def prepare(self, ops: Backend, inputs: Mapping[str, np.ndarray]) -> Batch:
+        batch = super().prepare(ops, inputs)
+        padding = (inputs["input_ids"] == self.padding_id) & batch.mask
+        if not padding.any():
+            return batch
+        # A padding token that no mask hides is attended to, but takes no position.
+        counted = np.cumsum(batch.mask & ~padding, axis=1) - 1
+        return replace(batch, positions=ops.upload(np.where(padding, self.positions.outputs - 1, counted)[batch.mask]))
+
+    def begin(self, ops: Backend, batch: Batch) -> Tensor:
+        assert batch.sequences is not None
+        positions = batch.sequences.positions if batch.positions is None else batch.positions
+        x = self.table.forward(ops, batch.values)
+        if self.types is not None:
+            types = positions if isinstance(self.types, ByPosition) else batch.token_types
+            x = ops.add(x, self.types.forward(ops, types))
+        return self.norm.forward(ops, ops.add(x, self.positions.forward(ops, positions)))
+
+    def finish(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
+        return self.readout.forward(ops, x, batch)
+
+
+def _task(config: Config, weights: Weights, member: Member) -> str:
+    if task := "embeddings" if has_pipeline(config) else named_task(config, _TASKS):
+        return task
+    if weights.has("classifier.weight") or weights.has(f"{member.classifier}.weight"):
+        raise InputError(
+            f"{config.where}: lacks 'architectures', which must say whether the classifier is for sequences or tokens."
+        )
+    return "masked-lm" if weights.has(f"{member.masked_lm[0]}.weight") else "embeddings"
+
+
+def _block_config(config: Config, weights: Weights, member: Member) -> BlockConfig:
+    config.choice("position_embedding_type", ("absolute",), "absolute")
+    config.must_be_off("is_decoder", "add_cross_attention", "pruned_heads")
+    if member is _DISTILBERT:
+        width = config.count("dim", 768)
+        sizes = (config.count("hidden_dim", 3072), config.divisor("n_heads", width, 12))
+        return BlockConfig(
+            config.layer_count("n_layers", 6), width, *sizes, 1e-12, config.activation("activation", "gelu")
+        )
+    c = BlockConfig.read(config, eps=1e-12)
+    if member is not _MPNET:
+        return c
+    shape = (config.count("relative_attention_num_buckets", 32, low=32), c.heads)
+    table = weights.array("encoder.relative_attention_bias.weight", shape)
+    return replace(c, relative_bias=np.ascontiguousarray(table[_distance_buckets()].T))
+
+
+def _distance_buckets() -> np.ndarray:
+    """MPNet's bucket for each key position - query position from -128 to 128.
+
+    Each side has 16: one for each distance below 8, and then two for each doubling.
+    """
+    offsets = np.arange(-128, 129)
+    distances = np.abs(offsets)
+    doublings = np.searchsorted(64 * 2 ** np.arange(1, 8), distances**2, side="right")
+    return np.where(distances < 8, distances, 8 + doublings) + 16 * (offsets > 0)
+
+
+def _readout(
+    config: Config, weights: Weights, member: Member, c: BlockConfig, task: str
+) -> tuple[Readout, tuple[str, ...]]:
+    if task == "embeddings":
+        return embedding_readout(config, c.width), ()
+    if task == "masked-lm":
+        dense, norm, *_ = member.masked_lm
+        activation = nn.Activation(c.activation if member in (_BERT, _DISTILBERT) else "gelu")
+        return Readout(
+            (), weights.linear(dense, c.width, c.width), activation, weights.layer_norm(norm, c.width, c.eps)
+        ), ()
+    if task == "token-classification":
+        last, labels = classifier(config, weights, "classifier", c.width)
+        return Readout((), last), labels
+    pooler = weights.linear(member.pooler[0], c.width, c.width)
+    last, labels = classifier(config, weights, member.classifier, c.width)
+    return Readout(["first"], pooler, nn.Activation(member.pooler[1]), last), labels

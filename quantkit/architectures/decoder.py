@@ -1,0 +1,52 @@
+"""What causal transformers share: a token table, and one of three heads."""
+
+from __future__ import annotations
+
+from quantkit import nn
+from quantkit.architectures.base import Architecture, Batch
+from quantkit.architectures.config import Config
+from quantkit.architectures.heads import Readout, classifier, is_multi_label, named_task
+from quantkit.architectures.pipeline import embedding_readout, has_pipeline
+from quantkit.architectures.traits import Traits
+from quantkit.architectures.weights import Weights
+from quantkit.backends import Backend, Tensor
+
+_TASKS = {"ForSequenceClassification": "text-classification", "ForCausalLM": "causal-lm", "Model": "causal-lm"}
+
+
+class Decoder(Architecture):
+    """A language model; or with a modules.json an embedder; or a classifier of each text's last token.
+
+    A subclass adds `blocks`, and the `norm` that follows them.
+    """
+
+    norm: nn.LayerNorm
+
+    def __init__(
+        self, config: Config, weights: Weights, table: str, shape: tuple[int, int], positions: int, tied: bool
+    ) -> None:
+        task = "embeddings" if has_pipeline(config) else named_task(config, _TASKS) or "causal-lm"
+        labels: tuple[str, ...] = ()
+        if task == "causal-lm":
+            self.table, self.head = weights.table_and_head(table, "lm_head", shape, tied)
+            self.readout = Readout(())
+        elif task == "embeddings":
+            self.table, self.readout = weights.embedding(table, *shape), embedding_readout(config, shape[1], "last")
+        else:
+            self.table = weights.embedding(table, *shape)
+            score, labels = classifier(config, weights, "score", shape[1], bias=False)
+            self.readout = Readout(["last"], score)
+        self.traits = Traits(
+            task,
+            vocabulary=shape[0],
+            max_tokens=positions,
+            labels=labels,
+            multi_label=bool(labels) and is_multi_label(config),
+            eos_tokens=config.eos_tokens(),
+        )
+
+    def begin(self, ops: Backend, batch: Batch) -> Tensor:
+        return self.table.forward(ops, batch.values)
+
+    def finish(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
+        return self.readout.forward(ops, self.norm.forward(ops, x), batch)

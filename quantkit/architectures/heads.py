@@ -1,0 +1,61 @@
+"""What turns a transformer's rows, one for each token, into a model's answer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from quantkit import nn
+from quantkit.architectures.base import Batch, UnknownArchitectureError
+from quantkit.architectures.config import Config
+from quantkit.architectures.weights import Weights
+from quantkit.backends import Backend, Tensor
+from quantkit.base.errors import InputError, brief
+
+
+class Readout(nn.Module):
+    """Each sequence's `poolings` side by side, and then `layers`. With no pooling, the rows go to them as they are."""
+
+    def __init__(self, poolings: Sequence[str], *layers: nn.Module) -> None:
+        self.poolings, self.layers = tuple(poolings), nn.Sequential(*layers)
+
+    def forward(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
+        if self.poolings:
+            assert batch.sequences is not None
+            pooled = [ops.pool_tokens(x, batch.sequences, mode) for mode in self.poolings]
+            x = ops.concat(pooled) if len(pooled) > 1 else pooled[0]
+        return self.layers.forward(ops, x)
+
+
+def named_task(config: Config, tasks: Mapping[str, str]) -> str | None:
+    """The task of the transformers class that the config names, by the end of that name. None if it names none."""
+    classes = config.classes()
+    for ending, task in tasks.items():
+        if any(name.endswith(ending) for name in classes):
+            return task
+    if classes:
+        raise UnknownArchitectureError(f"quantkit does not run the head of {brief(classes[0])}")
+    return None
+
+
+def classifier(
+    config: Config, weights: Weights, path: str, inputs: int, bias: bool = True
+) -> tuple[nn.Linear, tuple[str, ...]]:
+    """The layer that gives the logits, and its labels. Where the config names none, they are numbered."""
+    labels = _labels(config)
+    stored = weights.shape(f"{path}.weight")
+    layer = weights.linear(path, len(labels) or (stored[0] if stored else 1), inputs, bias)
+    return layer, labels or tuple(f"LABEL_{index}" for index in range(layer.outputs))
+
+
+def is_multi_label(config: Config) -> bool:
+    return bool(config.get("problem_type") == "multi_label_classification")
+
+
+def _labels(config: Config) -> tuple[str, ...]:
+    key = "id2label" if config.get("id2label") else "label_names"  # the second is timm's
+    names = config.get(key, ())
+    if isinstance(names, list | tuple):
+        return tuple(map(str, names))
+    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
+        raise InputError(f"{config.where}: {key!r} must name each class from 0 up, not {brief(names)}.")
+    return tuple(str(names[str(index)]) for index in range(len(names)))

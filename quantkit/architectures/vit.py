@@ -1,0 +1,62 @@
+"""The Vision Transformer. With no classifier, it gives the class token as an embedding."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit import nn
+from quantkit.architectures.base import Architecture, Batch, image_batch
+from quantkit.architectures.blocks import BlockConfig, BlockNames, as_blocks, read_layers
+from quantkit.architectures.config import Config
+from quantkit.architectures.heads import classifier, is_multi_label, named_task
+from quantkit.architectures.traits import Traits
+from quantkit.architectures.weights import Weights
+from quantkit.backends import Backend, Sequences, Tensor
+from quantkit.base.errors import InputError
+
+_NAMES = BlockNames(
+    ("attention.attention.query", "attention.attention.key", "attention.attention.value"),
+    *("attention.output.dense", "layernorm_before", "intermediate.dense", "output.dense", "layernorm_after"),
+)
+_TASKS = {"ForImageClassification": "image-classification", "Model": "embeddings"}
+
+
+class ViT(Architecture):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        config.must_be_off("pruned_heads")
+        weights.optional_prefixes("vit.")
+        task = named_task(config, _TASKS) or (
+            "image-classification" if weights.has("classifier.weight") else "embeddings"
+        )
+        c = replace(BlockConfig.read(config, eps=1e-12), norm_first=True, qkv_bias=config.flag("qkv_bias", True))
+        self.channels, self.size = config.count("num_channels", 3), config.pair("image_size", 224)
+        patch = config.pair("patch_size", 16)
+        self.tokens = 1 + (self.size[0] // patch[0]) * (self.size[1] // patch[1])
+        shape = (c.width, self.channels, *patch)
+        self.patches = weights.conv("embeddings.patch_embeddings.projection", shape, stride=patch)
+        self.class_token = nn.Constant(weights.array("embeddings.cls_token", (1, 1, c.width))[0, 0])
+        self.positions = nn.Constant(weights.array("embeddings.position_embeddings", (1, self.tokens, c.width))[0])
+        self.blocks = as_blocks(read_layers(c, weights, "encoder.layer", _NAMES), first_only=True)
+        self.norm = weights.layer_norm("layernorm", c.width, c.eps)
+        self.readout: nn.Module = nn.Sequential()
+        labels: tuple[str, ...] = ()
+        if task != "embeddings":
+            self.readout, labels = classifier(config, weights, "classifier", c.width)
+        self.traits = Traits(task, ("pixel_values",), labels=labels, multi_label=is_multi_label(config))
+
+    def prepare(self, ops: Backend, inputs: Mapping[str, np.ndarray]) -> Batch:
+        batch, (count, *_) = image_batch(ops, inputs, self.channels), inputs["pixel_values"].shape
+        if (size := inputs["pixel_values"].shape[2:]) != self.size:
+            raise InputError(f"This model takes images of {self.size[0]} x {self.size[1]}, not {size[0]} x {size[1]}.")
+        return replace(batch, sequences=Sequences.of(ops, [self.tokens] * count))
+
+    def begin(self, ops: Backend, batch: Batch) -> Tensor:
+        assert batch.sequences is not None
+        x = ops.prepend_row(self.patches.forward(ops, ops.to_nhwc(batch.values)), self.class_token.forward(ops))
+        return ops.add(x, ops.take_rows(self.positions.forward(ops), batch.sequences.positions))
+
+    def finish(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
+        return self.readout.forward(ops, self.norm.forward(ops, x))

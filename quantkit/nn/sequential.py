@@ -1,0 +1,57 @@
+"""Layers in a row, and the steps that go between them."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from quantkit.backends import Backend, Tensor
+from quantkit.backends.specs import ACTIVATION_FUNCTIONS
+from quantkit.base.errors import InputError, check_choice
+from quantkit.nn.conv import Conv2d
+from quantkit.nn.linear import Linear
+from quantkit.nn.module import Module
+
+
+class Activation(Module):
+    def __init__(self, name: str) -> None:
+        check_choice("An activation", name, ACTIVATION_FUNCTIONS)
+        self.name = name
+
+    def forward(self, ops: Backend, x: Tensor) -> Tensor:
+        return ops.activate(x, self.name)
+
+
+class Flatten(Module):
+    """One row for each sample. An image's values come channel by channel, as in torch."""
+
+    def forward(self, ops: Backend, x: Tensor) -> Tensor:
+        return ops.reshape(ops.to_nchw(x) if len(x.shape) == 4 else x, (-1, math.prod(x.shape[1:])))
+
+    def apply(self, ops: Backend, x: np.ndarray) -> np.ndarray:
+        return x.astype(np.float32).reshape(*x.shape[:1], math.prod(x.shape[1:]))
+
+
+class Sequential(Module):
+    def __init__(self, *layers: Module) -> None:
+        if stray := [type(layer).__name__ for layer in layers if not isinstance(layer, Module)]:
+            raise InputError(f"Sequential takes modules, each as its own argument, not a {stray[0]}.")
+        self.layers = layers
+
+    def forward(self, ops: Backend, x: Tensor) -> Tensor:
+        """An activation is fused into the product before it."""
+        rest = list(self.layers)
+        while rest:
+            layer = rest.pop(0)
+            if isinstance(layer, Linear | Conv2d) and rest and isinstance(after := rest[0], Activation):
+                x, rest = layer.forward(ops, x, after.name), rest[1:]
+            else:
+                x = layer.forward(ops, x)
+        return x
+
+    def apply(self, ops: Backend, x: np.ndarray) -> np.ndarray:
+        """Each layer sees the layout that a caller would give it, so images, rows and ids can follow one another."""
+        for layer in self.layers:
+            x = layer.apply(ops, x)
+        return x
