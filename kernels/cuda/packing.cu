@@ -60,3 +60,17 @@ KERNEL void sum_codes(const int* words, int* sums, int length) {
   sum = across_block(sum, Sum());
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
+
+// A thread rounds eight values to bfloat16.
+KERNEL void narrow(const float* x, u16* y, i64 size) {
+  enter();
+  const i64 at = thread_index() * 8;
+  if (at + 8 > size) {
+    for (i64 i = at; i < size; ++i) y[i] = float_to_bfloat(x[i]);
+    return;
+  }
+  float v[8];
+  load8(v, x + at, 8);
+  const auto pair = [&](int i) { return int(float_to_bfloat(v[i]) | unsigned(float_to_bfloat(v[i + 1])) << 16); };
+  *(int4*)(y + at) = make_int4(pair(0), pair(2), pair(4), pair(6));
+}

@@ -1,183 +1,191 @@
-// Attention over many queries in plain float32, with a running softmax, so that no tokens x tokens matrix exists.
-// A block takes 64 queries of one head, 128 keys at a time. A thread holds 8 x 8 scores and 8 x 8 results, which makes
-// 16 multiply-adds for each vector read from shared memory. Keys and values stream through two buffers in chunks.
+// Attention over many queries, with a running softmax, so that no tokens x tokens matrix exists. A block takes 64
+// queries of one head, 16 to a warp, and 32 keys at a time. Values arrive while scores are found, and the next keys
+// while values are summed.
+// Tensor cores read 11 bits of a float32, so each operand is split in two and a product is three of theirs. That keeps
+// float32's accuracy. Their sums are cut short rather than rounded, so none runs over more than one tile of keys.
 #include "attention.cuh"
 
-constexpr int QUERIES = 64, KEYS = 128, THREADS = 128;
-constexpr int CHUNK = 32;  // elements of each key, or whole values, in a buffer
+constexpr int QUERIES = 64, KEYS = 32, THREADS = 128;
+constexpr int OCTETS = KEYS / 8;
 
-// Eight queries belong to the even lanes of a warp and eight to the odd ones. The padding keeps their banks apart.
-template <int Width>
+// The padding puts the vectors that eight neighbouring lanes read on different banks.
+template <int Width, int Slice>
 struct alignas(16) Shared {
-  float4 buffers[2][KEYS * CHUNK / 4];
-  float queries[QUERIES / 8][8 * Width + 4];
-  float weights[QUERIES / 8][8 * KEYS + 16];
+  float queries[QUERIES][Width + 16], keys[KEYS][Width + 16], values[KEYS][Slice + 4];
 };
 
-// Chunk `index` of 128 keys from `first`. Vectors are permuted so that eight neighbouring keys cover all banks.
-INLINE void load_keys(float4* buffer, const Context& context, int first, int end, int index, int size) {
-  const int vector = threadIdx.x % 8, at = index * CHUNK + 4 * vector, own = threadIdx.x / 8;
-  const float* from = context.keys + i64(first + own) * context.key_stride + at;
-  UNROLL for (int key = 0; key < KEYS; key += THREADS / 8, from += THREADS / 8 * context.key_stride) {
-    const bool present = first + own + key < end && at < size;
-    copy16(buffer + (own + key) * 8 + (vector ^ own % 8), present ? from : context.keys, present);
+// `Width` elements of each of `Rows` rows. Those past `rows` or `size` are zero.
+template <int Width, int Rows, int Pitch>
+INLINE void load_rows(float (&to)[Rows][Pitch], const float* from, int stride, int rows, int size) {
+  constexpr int VECTORS = Width / 4, STEP = THREADS / VECTORS;
+  const int at = threadIdx.x % VECTORS * 4, own = threadIdx.x / VECTORS;
+  const float* source = from + i64(own) * stride + at;
+  UNROLL for (int row = 0; row < Rows; row += STEP, source += STEP * stride) {
+    const bool present = own + row < rows && at < size;
+    copy16(&to[own + row][at], present ? source : from, present);
   }
+  commit_copies();
 }
 
-template <int Slice>
-INLINE void load_values(float4* buffer, const Context& context, int first, int end, int size) {
-  constexpr int VECTORS = Slice / 4, STEP = THREADS / VECTORS;
-  const int at = blockIdx.y * Slice + threadIdx.x % VECTORS * 4, own = first + threadIdx.x / VECTORS;
-  const float* from = context.values + i64(own) * context.key_stride + at;
-  UNROLL for (int key = 0; key < CHUNK; key += STEP, from += STEP * context.key_stride) {
-    const bool present = own + key < end && at < size;
-    copy16(buffer + key * VECTORS + threadIdx.x, present ? from : context.values, present);
+template <int Count>
+struct Split {
+  float high[Count], low[Count];
+
+  INLINE void set(int i, float x) {
+    high[i] = __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000u);
+    low[i] = x - high[i];
   }
+};
+
+INLINE Split<2> split(float a, float b) {
+  Split<2> parts;
+  parts.set(0, a), parts.set(1, b);
+  return parts;
 }
 
-template <int Width>
-INLINE void load_queries(Shared<Width>& shared, const Context& context, int first, const Attention& layer) {
-  for (int i = threadIdx.x; i < QUERIES * Width / 4; i += THREADS) {
-    const int query = i / (Width / 4), at = i % (Width / 4) * 4;
-    const bool present = first + query < context.length && at < layer.head_dim;
-    const float* from = context.queries + (present ? i64(first + query) * layer.input_width() + at : 0);
-    copy16(&shared.queries[query / 8][query % 8 * Width + at], from, present);
-  }
+INLINE Split<4> split(float a, float b, float c, float d) {
+  Split<4> parts;
+  parts.set(0, a), parts.set(1, b), parts.set(2, c), parts.set(3, d);
+  return parts;
 }
 
-// A thread's keys are `column`, `column` + 16 and so on.
-template <int Width>
-INLINE void add_scores(float (&scores)[8][8], const float* queries, const float4* keys, int column) {
-  _Pragma("unroll 2") for (int vector = 0; vector < CHUNK / 4; ++vector) {
-    float4 q[8];
-    UNROLL for (int i = 0; i < 8; ++i) q[i] = *(const float4*)(queries + i * Width + 4 * vector);
-    UNROLL for (int j = 0; j < 8; ++j) {
-      const float4 k = keys[(column + 16 * j) * 8 + (vector ^ column % 8)];
-      UNROLL for (int n = 0; n < 32; ++n) scores[n % 8][j] =
-          fmaf(part(q[n % 8], n / 8), part(k, n / 8), scores[n % 8][j]);
-    }
-  }
-}
-
-// A thread's results are vectors `column` and, in a slice of 128, `column` + 16.
-template <int Slice>
-INLINE void add_values(float (&sums)[8][Slice / 16], const float* weights, const float4* values, int column) {
-  _Pragma("unroll 2") for (int key = 0; key < CHUNK; key += 4) {
-    float4 p[8];
-    UNROLL for (int i = 0; i < 8; ++i) p[i] = *(const float4*)(weights + i * KEYS + key);
-    UNROLL for (int k = 0; k < 4; ++k) {
-      UNROLL for (int j = 0; j < Slice / 64; ++j) {
-        const float4 v = values[(key + k) * (Slice / 4) + column + 16 * j];
-        UNROLL for (int n = 0; n < 32; ++n) {
-          float& sum = sums[n / 4][4 * j + n % 4];
-          sum = fmaf(part(p[n / 4], k), part(v, n % 4), sum);
-        }
+// scores[j] is keys 8j + 2 * (lane % 4) and the next, for query lane / 4 and then for the one 8 further.
+// A sum may run in any order, so each lane supplies four neighbouring elements to two products.
+template <int Width, int Slice>
+INLINE void find_scores(float (&scores)[OCTETS][4], const Shared<Width, Slice>& shared, int query) {
+  float rest[OCTETS][4] = {};
+  _Pragma("unroll 4") for (int base = 0; base < Width; base += 16) {
+    const int at = base + threadIdx.x % 4 * 4;
+    const float4 top = *(const float4*)&shared.queries[query][at];
+    const float4 bottom = *(const float4*)&shared.queries[query + 8][at];
+    float4 keys[OCTETS];
+    UNROLL for (int j = 0; j < OCTETS; ++j) keys[j] = *(const float4*)&shared.keys[8 * j + query % 8][at];
+    UNROLL for (int k = 0; k < 4; k += 2) {
+      const Split<4> a = split(part(top, k), part(bottom, k), part(top, k + 1), part(bottom, k + 1));
+      UNROLL for (int j = 0; j < OCTETS; ++j) {
+        const Split<2> b = split(part(keys[j], k), part(keys[j], k + 1));
+        multiply_floats(rest[j], a.low, b.high);
+        multiply_floats(scores[j], a.high, b.high);
+        multiply_floats(rest[j], a.high, b.low);
       }
     }
   }
+  UNROLL for (int n = 0; n < 4 * OCTETS; ++n) scores[n / 4][n % 4] += rest[n / 4][n % 4];
 }
 
-// Over the 16 lanes that hold one query.
-template <class Op>
-INLINE float across_columns(float value, Op op) {
-  UNROLL for (int step = 2; step < 32; step *= 2) value = op(value, __shfl_xor_sync(ALL_LANES, value, step));
-  return value;
+// sums[m][e][n] is element 32m + 8 * (lane % 4) + 4 * (n % 2) + e, of the query that scores[j][n] belongs to.
+template <int Width, int Slice>
+INLINE void add_values(float (&sums)[Slice / 32][4][4], const float (&weights)[OCTETS][4], const float (&decay)[2],
+                       const Shared<Width, Slice>& shared) {
+  Split<4> a[OCTETS];
+  UNROLL for (int j = 0; j < OCTETS; ++j) a[j] = split(weights[j][0], weights[j][2], weights[j][1], weights[j][3]);
+  UNROLL for (int m = 0; m < Slice / 32; ++m) {
+    float fresh[4][4] = {};
+    UNROLL for (int j = 0; j < OCTETS; ++j) {
+      const int key = 8 * j + threadIdx.x % 4 * 2, at = 32 * m + threadIdx.x % 32 / 4 * 4;
+      const float4 even = *(const float4*)&shared.values[key][at], odd = *(const float4*)&shared.values[key + 1][at];
+      Split<2> b[4];
+      UNROLL for (int e = 0; e < 4; ++e) b[e] = split(part(even, e), part(odd, e));
+      UNROLL for (int e = 0; e < 4; ++e) multiply_floats(fresh[e], a[j].low, b[e].high);
+      UNROLL for (int e = 0; e < 4; ++e) multiply_floats(fresh[e], a[j].high, b[e].low);
+      UNROLL for (int e = 0; e < 4; ++e) multiply_floats(fresh[e], a[j].high, b[e].high);
+    }
+    UNROLL for (int n = 0; n < 16; ++n) {
+      float& sum = sums[m][n / 4][n % 4];
+      sum = fmaf(sum, decay[n % 4 / 2], fresh[n / 4][n % 4]);
+    }
+  }
+}
+
+// The running softmax of a lane's two queries. Four lanes share each, and add their totals up at the end.
+struct Softmax {
+  float largest[2] = {-infinity(), -infinity()}, totals[2] = {}, decay[2] = {};
+
+  // Turns scores into weights. What was summed so far must then be multiplied by `decay`.
+  INLINE void weigh(float (&scores)[OCTETS][4]) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      float top = largest[i];
+      UNROLL for (int n = 0; n < 2 * OCTETS; ++n) top = larger(top, scores[n / 2][2 * i + n % 2]);
+      top = across_lanes(top, Largest(), 4);
+      const float shift = shift_for(top);
+      decay[i] = expf(largest[i] - shift);
+      largest[i] = top, totals[i] *= decay[i];
+      UNROLL for (int n = 0; n < 2 * OCTETS; ++n) {
+        float& score = scores[n / 2][2 * i + n % 2];
+        score = expf(score - shift), totals[i] += score;
+      }
+    }
+  }
+};
+
+INLINE void bias_and_hide(float (&scores)[OCTETS][4], const Attention& layer, int head, int position, int first,
+                          int end) {
+  UNROLL for (int n = 0; n < 4 * OCTETS; ++n) {
+    const int own = position + n % 4 / 2 * 8, key = first + n / 4 * 8 + threadIdx.x % 4 * 2 + n % 2;
+    float& score = scores[n / 4][n % 4];
+    if (layer.relative_bias) score += layer.bias(head, key - own);
+    if (key < layer.first_seen(own) || key >= layer.end_seen(own, end)) score = -infinity();
+  }
 }
 
 // The grid is [tiles of the longest sequence x sequences x heads, slices of a head]. Late tiles, which see the most
 // keys, come first.
-template <int Width>
+template <int Width, int Slice>
 INLINE void attend(const float* qkv, float* y, const Attention& layer, const Batch& batch) {
-  constexpr int SLICE = Width < 128 ? Width : 128;
   enter();
-  Shared<Width>& shared = *(Shared<Width>*)dynamic_shared();
-  const int head = blockIdx.x % layer.heads, size = layer.head_dim;
+  Shared<Width, Slice>& shared = *(Shared<Width, Slice>*)dynamic_shared();
+  const int head = blockIdx.x % layer.heads, size = layer.head_dim, slice = blockIdx.y * Slice;
   const int first_query = (gridDim.x - 1 - blockIdx.x) / layer.heads / batch.count * QUERIES;
   const Context context(qkv, layer, batch, blockIdx.x / layer.heads % batch.count, head);
-  if (first_query >= context.length) return;
-  const int earliest = context.past + first_query,
-            latest = context.past + min(first_query + QUERIES, context.length) - 1;
-  const int begin = layer.first_seen(earliest), end = layer.end_seen(latest, context.key_count);
-  const int octet = threadIdx.x / 32 * 2 + threadIdx.x % 2, column = threadIdx.x % 32 / 2;
+  const int queries = min(context.length - first_query, QUERIES), stride = context.key_stride;
+  if (queries <= 0) return;
+  const int origin = context.past + first_query, warp_query = threadIdx.x / 32 * 16;
+  const int begin = layer.first_seen(origin), end = layer.end_seen(origin + queries - 1, context.key_count);
+  const int query = warp_query + threadIdx.x % 32 / 4, earliest = origin + warp_query, latest = earliest + 15;
+  const int needed = warp_query < queries ? layer.end_seen(latest, end) : 0;
 
-  int turn = 0;
-  // The buffer whose copies were started last. The other is then free for the next.
-  const auto arrived = [&] {
-    commit_copies();
+  const float* own_queries = context.queries + i64(first_query) * layer.input_width();
+  load_rows<Width>(shared.queries, own_queries, layer.input_width(), queries, size);
+  if (begin < end) load_rows<Width>(shared.keys, context.keys + i64(begin) * stride, stride, end - begin, size);
+  float sums[Slice / 32][4][4] = {};
+  Softmax softmax;
+  ROLLED for (int first = begin; first < end; first += KEYS) {
     await_copies<0>();
     __syncthreads();
-    turn ^= 1;
-    return shared.buffers[turn ^ 1];
-  };
-  load_queries(shared, context, first_query, layer);
-  load_keys(shared.buffers[0], context, begin, end, 0, size);
-  float sums[8][SLICE / 16] = {}, largest[8], totals[8] = {};
-  UNROLL for (int i = 0; i < 8; ++i) largest[i] = -infinity();
-  ROLLED for (int first = begin; first < end; first += KEYS) {
-    float scores[8][8] = {};
-    ROLLED for (int index = 0; index * CHUNK < size; ++index) {
-      const float4* keys = arrived();
-      if ((index + 1) * CHUNK < size) {
-        load_keys(shared.buffers[turn], context, first, end, index + 1, size);
-      } else {
-        load_values<SLICE>(shared.buffers[turn], context, first, end, size);
-      }
-      add_scores<Width>(scores, shared.queries[octet] + index * CHUNK, keys, column);
+    load_rows<Slice>(shared.values, context.values + i64(first) * stride + slice, stride, end - first, size - slice);
+    float scores[OCTETS][4] = {};
+    if (first < needed) {
+      find_scores(scores, shared, query);
+      UNROLL for (int n = 0; n < 4 * OCTETS; ++n) scores[n / 4][n % 4] *= layer.scale;
+      const bool all_seen = first >= layer.first_seen(latest) && first + KEYS <= layer.end_seen(earliest, end);
+      if (layer.relative_bias || !all_seen) bias_and_hide(scores, layer, head, origin + query, first, end);
+      softmax.weigh(scores);
     }
-    const bool all_seen = first >= layer.first_seen(latest) && first + KEYS <= layer.end_seen(earliest, end);
-    UNROLL for (int n = 0; n < 64; ++n) scores[n / 8][n % 8] *= layer.scale;
-    if (layer.relative_bias || !all_seen) {
-      UNROLL for (int i = 0; i < 8; ++i) {
-        const int position = earliest + 8 * octet + i, low = layer.first_seen(position),
-                  high = layer.end_seen(position, end);
-        UNROLL for (int j = 0; j < 8; ++j) {
-          const int key = first + column + 16 * j;
-          if (layer.relative_bias) scores[i][j] += layer.bias(head, key - position);
-          if (key < low || key >= high) scores[i][j] = -infinity();
-        }
-      }
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-      float top = largest[i];
-      UNROLL for (int j = 0; j < 8; ++j) top = larger(top, scores[i][j]);
-      top = across_columns(top, Largest());
-      const float shift = shift_for(top), decay = expf(largest[i] - shift);
-      largest[i] = top, totals[i] *= decay;
-      UNROLL for (int j = 0; j < SLICE / 16; ++j) sums[i][j] *= decay;
-      UNROLL for (int j = 0; j < 8; ++j) {
-        const float weight = expf(scores[i][j] - shift);
-        totals[i] += weight, shared.weights[octet][i * KEYS + column + 16 * j] = weight;
-      }
-    }
-    ROLLED for (int key = 0; key < KEYS && first + key < end; key += CHUNK) {
-      const float4* values = arrived();
-      if (first + key + CHUNK < end && key + CHUNK < KEYS) {
-        load_values<SLICE>(shared.buffers[turn], context, first + key + CHUNK, end, size);
-      } else if (first + KEYS < end) {
-        load_keys(shared.buffers[turn], context, first + KEYS, end, 0, size);
-      }
-      add_values<SLICE>(sums, shared.weights[octet] + key, values, column);
-    }
+    await_copies<0>();
+    __syncthreads();
+    const int next = first + KEYS;
+    if (next < end) load_rows<Width>(shared.keys, context.keys + i64(next) * stride, stride, end - next, size);
+    if (first < needed) add_values(sums, scores, softmax.decay, shared);
   }
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const int query = first_query + 8 * octet + i;
-    const float inverse = 1.f / across_columns(totals[i], Sum());
-    UNROLL for (int j = 0; j < SLICE / 64; ++j) {
-      const int at = blockIdx.y * SLICE + 4 * column + 64 * j;
-      const float* own = sums[i] + 4 * j;
-      if (query >= context.length || at >= size) continue;
-      *(float4*)(y + (i64(context.start + query) * layer.heads + head) * size + at) =
-          make_float4(own[0] * inverse, own[1] * inverse, own[2] * inverse, own[3] * inverse);
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const float inverse = 1.f / across_lanes(softmax.totals[i], Sum(), 4);
+    float* to = y + (i64(context.start + first_query + query + 8 * i) * layer.heads + head) * size;
+    UNROLL for (int n = 0; n < Slice / 16; ++n) {
+      const int m = n / 2, side = 2 * i + n % 2, at = slice + 32 * m + threadIdx.x % 4 * 8 + n % 2 * 4;
+      if (query + 8 * i >= queries || at >= size) continue;
+      *(float4*)(to + at) = make_float4(sums[m][0][side] * inverse, sums[m][1][side] * inverse,
+                                        sums[m][2][side] * inverse, sums[m][3][side] * inverse);
     }
   }
 }
 
-// For heads of up to `width` elements, a multiple of four.
-#define ATTEND(width)                                                                                               \
-  KERNEL void __launch_bounds__(THREADS) attend_##width(const float* qkv, float* y, Attention layer, Batch batch) { \
-    attend<width>(qkv, y, layer, batch);                                                                            \
+// For heads of up to `width` elements, a multiple of four. Three blocks of width 128 fill Hopper's shared memory.
+#define ATTEND(width)                                                                                                  \
+  KERNEL void __launch_bounds__(THREADS, 3) attend_##width(const float* qkv, float* y, Attention layer, Batch batch) { \
+    attend<width, (width < 128 ? width : 128)>(qkv, y, layer, batch);                                                  \
   }
 
+ATTEND(32)
 ATTEND(64)
 ATTEND(128)
 ATTEND(256)

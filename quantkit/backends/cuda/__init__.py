@@ -42,15 +42,16 @@ def _unfit_card() -> str | None:
 
 
 @functools.cache
-def _shared() -> Backend:
+def at_precision(precision: str) -> Backend:
+    """The shared backend whose float linear layers take operands of "f32" or "bf16"."""
     from quantkit.backends.cuda.backend import CudaBackend
 
-    return CudaBackend()
+    return CudaBackend(precision)
 
 
 def create(threads: int) -> Backend:
     """The one backend. One host thread feeds the card, whatever `threads` is."""
-    return _shared()
+    return at_precision("f32")
 
 
 def free_memory() -> int:

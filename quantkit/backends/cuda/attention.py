@@ -15,7 +15,7 @@ from quantkit.backends.specs import AttentionSpec, NormSpec
 from quantkit.base.errors import InputError
 
 _FEW_QUERIES = 8  # in a sequence; a tile of 64 would be mostly idle
-_TILE_WIDTHS = (64, 128, 256)
+_TILE_WIDTHS = (32, 64, 128, 256)
 _SLICE = 128  # elements of a head that one thread block gives
 _SPLITS = 16  # thread blocks that share one query's keys in decoding, so that a single sequence fills the card
 
@@ -47,7 +47,7 @@ def _head_norm(norm: NormSpec | None) -> tuple[Tensor, Tensor, bool, float]:
 
 def _tile_bytes(width: int) -> int:
     """The size of `Shared` in tiled_attention.cu."""
-    return 4 * (2 * 128 * 32 + 8 * (8 * width + 4) + 8 * (8 * 128 + 16))
+    return 4 * ((64 + 32) * (width + 16) + 32 * (min(width, _SLICE) + 4))
 
 
 def _check_offsets(offsets: np.ndarray, count: int, longest: int, tokens: int) -> None:

@@ -49,8 +49,8 @@ class CudaBackend:
     device = "cuda"
     threads = 1
 
-    def __init__(self) -> None:
-        self.kernels = card().name
+    def __init__(self, precision: str = "f32") -> None:
+        self.kernels, self.precision = card().name, precision
 
     def upload(self, array: np.ndarray) -> Tensor:
         array = host_tensor(array)
@@ -67,7 +67,7 @@ class CudaBackend:
         return graphs.Replay(step)
 
     def pack_linear(self, spec: specs.LinearSpec) -> Linear:
-        return Linear(spec)
+        return Linear(spec, narrow=self.precision == "bf16")
 
     def linear(self, x: Tensor, layer: Linear, activation: str | None = None, residual: Tensor = None) -> Tensor:
         return layer(x, activation, residual)

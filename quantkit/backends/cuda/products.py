@@ -9,7 +9,7 @@ from quantkit.backends.checks import check_indices, check_matrix
 from quantkit.backends.cuda import graphs, inputs, weights
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat, tensor_map
 from quantkit.backends.cuda.memory import dense, empty, on_device
-from quantkit.backends.cuda.operands import F32, FORMATS, Codes, Matrix, Output, Window
+from quantkit.backends.cuda.operands import BF16, F32, FORMATS, Codes, Matrix, Output, Window
 from quantkit.backends.protocol import Tensor
 from quantkit.backends.specs import ConvSpec, LinearSpec, TableSpec
 from quantkit.quant import InputPlan
@@ -24,10 +24,10 @@ _HOPPER_BYTES = 4 * (128 + 256) * 128 + 1024 + 64
 
 
 class Linear:
-    def __init__(self, spec: LinearSpec) -> None:
+    def __init__(self, spec: LinearSpec, narrow: bool = False) -> None:
         self.matrix = weights.pack_matrix(spec.weight, spec.gated, sums=spec.plan.affine)
         self.passes, self.rounding = inputs.pack_transforms(spec.plan.transforms), inputs.Rounding.of(spec.plan)
-        self.gated = bool(spec.gated)
+        self.gated, self.narrow = bool(spec.gated), narrow
         self.bias = on_device(spec.bias.reshape(2, -1).T if spec.gated and spec.bias is not None else spec.bias)
 
     def __call__(self, x: Tensor, activation: str | None, residual: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Linear:
         check_matrix(x, matrix.width)
         out = Output.of((len(x), matrix.rows), self.bias, activation, residual, self.gated)
         if self.rounding is None:
-            _float_product(inputs.transformed(dense(x), self.passes), matrix, out)
+            _float_product(inputs.transformed(dense(x), self.passes), matrix, out, self.narrow)
         else:
             _integer_product(inputs.round_rows(dense(x), matrix, self.passes, self.rounding), matrix, out)
         return out.values
@@ -72,31 +72,39 @@ def _tiled(x: Codes, matrix: Matrix, window: Window, out: Output) -> None:
         launch(kernel, tiles, 256, x, matrix, window, out, shared_bytes=_TILED_BYTES)
 
 
-def _float_product(x: Tensor, matrix: Matrix, out: Output) -> None:
-    if out.rows <= _FEW_ROWS or graphs.recording():  # CuPy lets no cuBLAS call into a graph
+def _float_product(x: Tensor, matrix: Matrix, out: Output, narrow: bool) -> None:
+    """`narrow` rounds both operands to bfloat16. Sums are float32 either way."""
+    if graphs.recording() or (out.rows <= _FEW_ROWS and not narrow):  # CuPy lets no cuBLAS call into a graph
         _few_rows("floats", weights.padded(x, matrix), matrix, out)
         return
+    if not out.rows:
+        return
     sums = empty((out.rows, out.columns)) if out.gated else out.values
-    if matrix.format == F32:
+    operand = weights.narrowed if narrow else lambda values: values
+    x = operand(x)
+    if matrix.format == (BF16 if narrow else F32):
         _cublas_product(x, matrix.values, sums, 0)
     else:
         step = max(_WIDENED_VALUES // matrix.width // 256, 1) * 256
         for first in range(0, matrix.rows, step):
-            _cublas_product(x, weights.float_rows(matrix, min(step, matrix.rows - first), first=first), sums, first)
+            rows = weights.float_rows(matrix, min(step, matrix.rows - first), first=first)
+            _cublas_product(x, operand(rows), sums, first)
     if out.gated or out.activation or out.bias is not None or out.residual is not None:
         launch_flat("tensors.finish_product", out.rows * ceil_div(out.columns, 2), sums, out)
 
 
 def _cublas_product(x: Tensor, rows: Tensor, y: Tensor, first: int) -> None:
     """x @ rows.T into y's columns from `first` on. The pedantic mode is float32 whatever the environment says."""
-    cublas, f32 = cupy.cuda.cublas, cupy.cuda.runtime.CUDA_R_32F
+    cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
     one, zero = np.ones(1, np.float32), np.zeros(1, np.float32)
+    wide = x.dtype == np.float32
+    kind = runtime.CUDA_R_32F if wide else runtime.CUDA_R_16BF
     cublas.gemmEx(
         cupy.cuda.device.get_cublas_handle(),
         *(cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N, len(rows), *x.shape),
-        *(one.ctypes.data, rows.data.ptr, f32, rows.shape[1], x.data.ptr, f32, x.shape[1]),
-        *(zero.ctypes.data, y.data.ptr + first * y.itemsize, f32, y.shape[1]),
-        *(cublas.CUBLAS_COMPUTE_32F_PEDANTIC, cublas.CUBLAS_GEMM_DEFAULT),
+        *(one.ctypes.data, rows.data.ptr, kind, rows.shape[1], x.data.ptr, kind, x.shape[1]),
+        *(zero.ctypes.data, y.data.ptr + first * y.itemsize, runtime.CUDA_R_32F, y.shape[1]),
+        *(cublas.CUBLAS_COMPUTE_32F_PEDANTIC if wide else cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT),
     )
 
 

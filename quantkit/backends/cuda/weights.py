@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from quantkit.backends.cuda.driver import launch, launch_flat, round_up, threads_for
+from quantkit.backends.cuda.driver import ceil_div, launch, launch_flat, round_up, threads_for
 from quantkit.backends.cuda.memory import empty, on_device
 from quantkit.backends.cuda.operands import BF16, F16, F32, INT4, INT8, Matrix
 from quantkit.backends.protocol import Tensor
@@ -74,6 +74,13 @@ def as_int8(matrix: Matrix) -> Matrix:
     values, words = empty((matrix.rows, matrix.stride), np.int8), matrix.values.size // 4
     launch_flat("packing.unpack_int4", words, matrix.values, values, words)
     return matrix._replace(values=values, format=INT8)
+
+
+def narrowed(x: Tensor) -> Tensor:
+    """The bits of float32 values rounded to bfloat16."""
+    y = empty(x.shape, np.int16)
+    launch_flat("packing.narrow", ceil_div(x.size, 8), x, y, x.size)
+    return y
 
 
 def float_rows(matrix: Matrix, count: int, ids: Tensor = None, first: int = 0) -> Tensor:
