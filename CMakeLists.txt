@@ -61,7 +61,6 @@ add_library(kernels STATIC
   kernels/drivers/window.cpp
   kernels/isa/cpu.cpp
   kernels/isa/dispatch.cpp
-  kernels/isa/portable/kernels.cpp
   kernels/runtime/engine.cpp
   kernels/runtime/error.cpp
   kernels/runtime/memory.cpp
@@ -79,8 +78,21 @@ else()
   target_compile_options(kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
 endif()
 
+set(QUANTKIT_SANITIZE "" CACHE STRING "The sanitizers to build the kernels with, as in address,undefined")
+if(QUANTKIT_SANITIZE)
+  target_compile_definitions(kernels PRIVATE QK_EXACT_ALLOCATIONS)
+  target_compile_options(kernels PUBLIC -fsanitize=${QUANTKIT_SANITIZE} -fno-sanitize-recover=all -Og -g1)
+  target_link_options(kernels PUBLIC -fsanitize=${QUANTKIT_SANITIZE})
+endif()
+
+set(QUANTKIT_KERNEL_SETS "" CACHE STRING "Build only these kernel sets, for quick checks. A VNNI set needs its base set")
+
 # Only an instruction set's own folder is compiled for it. The arguments are MSVC's option, then GCC's and Clang's.
 function(add_kernel_set name msvc_option)
+  if(QUANTKIT_KERNEL_SETS AND NOT name IN_LIST QUANTKIT_KERNEL_SETS)
+    return()
+  endif()
+  set_property(SOURCE kernels/isa/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS QK_HAS_${name})
   set(source kernels/isa/${name}/kernels.cpp)
   target_sources(kernels PRIVATE ${source})
   if(MSVC)
@@ -89,6 +101,8 @@ function(add_kernel_set name msvc_option)
     set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
   endif()
 endfunction()
+
+add_kernel_set(portable "")
 
 # The compiler is asked, since the host's processor says nothing of a cross build.
 include(CheckCXXSourceCompiles)
@@ -100,6 +114,17 @@ if(QK_X86)
   add_kernel_set(avx2 /arch:AVX2 ${avx2})
   add_kernel_set(avx512 /arch:AVX512 ${avx512})
   add_kernel_set(avx512vnni /arch:AVX512 ${avx512} -mavx512vnni)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavxvnni QK_AVX_VNNI)
+  if(QK_AVX_VNNI OR MSVC)
+    add_kernel_set(avxvnni /arch:AVX2 ${avx2} -mavxvnni)
+  endif()
+else()
+  check_cxx_source_compiles("#if !defined(__aarch64__) && !defined(_M_ARM64)\n#error\n#endif\nint main() {}" QK_ARM)
+endif()
+if(QK_ARM)
+  target_compile_definitions(kernels PRIVATE QK_ARM)
+  add_kernel_set(neondot "" -march=armv8.2-a+dotprod)
 endif()
 
 nanobind_add_module(_native kernels/module.cpp)

@@ -6,6 +6,12 @@
 #include <intrin.h>
 #elif defined(QK_X86)
 #include <cpuid.h>
+#elif defined(QK_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(QK_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(QK_ARM) && defined(_WIN32)
+#include <windows.h>
 #endif
 
 namespace qk {
@@ -54,12 +60,25 @@ Cpu detect_cpu() {
   const unsigned state = has(basic.c, /*OSXSAVE*/ 27) ? saved_state() : 0;
   Cpu cpu;
   cpu.avx2 = has(state, 1, 2) && has(basic.c, /*FMA*/ 12, /*AVX*/ 28, /*F16C*/ 29) && has(extended.b, /*AVX2*/ 5);
+  cpu.avx_vnni = cpu.avx2 && extended.a >= 1 && has(cpuid(7, 1).a, 4);
   cpu.avx512 = cpu.avx2 && has(state, 5, 6, 7) && has(extended.b, /*F*/ 16, /*DQ*/ 17, /*BW*/ 30, /*VL*/ 31);
   cpu.avx512_vnni = cpu.avx512 && has(extended.c, 11);
   return cpu;
 }
 #else
-Cpu detect_cpu() { return {}; }
+Cpu detect_cpu() {
+  Cpu cpu;
+#if defined(QK_ARM) && defined(__linux__)
+  cpu.neon_dot = getauxval(AT_HWCAP) >> /*ASIMDDP*/ 20 & 1;
+#elif defined(QK_ARM) && defined(__APPLE__)
+  int found = 0;
+  size_t size = sizeof found;
+  cpu.neon_dot = sysctlbyname("hw.optional.arm.FEAT_DotProd", &found, &size, nullptr, 0) == 0 && found;
+#elif defined(QK_ARM) && defined(_WIN32)
+  cpu.neon_dot = IsProcessorFeaturePresent(/*PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE*/ 43);
+#endif
+  return cpu;
+}
 #endif
 
 }  // namespace qk

@@ -5,7 +5,7 @@
 
 namespace qk {
 
-extern const KernelSet kPortable, kAvx2, kAvx512, kAvx512Vnni;
+extern const KernelSet kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeonDot;
 
 namespace {
 
@@ -17,11 +17,23 @@ struct Candidate {
 std::vector<Candidate> candidates() {
   [[maybe_unused]] const Cpu cpu = detect_cpu();
   return {
+#ifdef QK_HAS_portable
       {kPortable, true},
-#ifdef QK_X86
+#endif
+#ifdef QK_HAS_avx2
       {kAvx2, cpu.avx2},
+#endif
+#ifdef QK_HAS_avx512
       {kAvx512, cpu.avx512},
+#endif
+#ifdef QK_HAS_avxvnni
+      {kAvxVnni, cpu.avx_vnni},
+#endif
+#ifdef QK_HAS_avx512vnni
       {kAvx512Vnni, cpu.avx512_vnni},
+#endif
+#ifdef QK_HAS_neondot
+      {kNeonDot, cpu.neon_dot},
 #endif
   };
 }
