@@ -9,6 +9,11 @@ from typer import Exit, Option
 from quantkit.cli import flags, terminal
 from quantkit.cli.data_flags import with_data_flags
 
+Reports = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="Write a report: .json, .md, .xml (JUnit) or .html. May be repeated."),
+]
+
 
 @flags.with_voice
 @with_data_flags
@@ -18,14 +23,22 @@ def command(
     against: flags.Against = None,
     data_options: dict[str, Any],
     require: flags.Require = None,
+    baseline: Annotated[
+        str | None, Option(metavar="OLD.json", help="Exit 1 if the error is beyond the noise of this earlier report.")
+    ] = None,
+    report: Reports = None,
     batch_size: flags.BatchSize = None,
     cache: Annotated[bool, Option("--cache/--no-cache", help="Reuse and keep the float model's outputs.")] = True,
+    float_precision: Annotated[
+        str, Option(metavar="f32|bf16", help="On a GPU, the type that the float model's linear layers multiply in.")
+    ] = "f32",
     revision: flags.Revision = None,
     config: flags.Config = None,
     architecture: flags.Architecture = None,
     backend: flags.Backend = "auto",
     threads: flags.Threads = None,
     max_memory: flags.MaxMemory = None,
+    cluster: flags.Cluster = None,
     as_json: flags.Json = False,
 ) -> None:
     """Measure what quantizing cost, against the float model."""
@@ -35,14 +48,18 @@ def command(
         model,
         against=against,
         require=require or (),
+        baseline=baseline,
+        report=report or (),
         batch_size=batch_size,
         cache=cache,
+        float_precision=float_precision,
         revision=revision,
         config=config,
         architecture=architecture,
         backend=backend,
         threads=threads,
         max_memory=max_memory,
+        cluster=cluster,
         **data_options,
     )
     (terminal.show_json if as_json else show_report)(result.to_dict())
@@ -53,18 +70,19 @@ def command(
 def show_report(report: dict[str, Any]) -> None:
     from quantkit.report import text
 
-    measured = report["task"] != "weights"
-    terminal.show(terminal.harmless(text.heading(report) if measured else report["summary"], one_line=True) + "\n")
+    measured = text.measured(report)
+    terminal.show_line(text.heading(report) if measured else report["summary"])
+    terminal.show()
     terminal.show_table(("", "float", "quantized"), text.side_rows(report))
     terminal.show()
-    terminal.show_table(("metric", "value", "95% interval"), text.metric_rows(report))
+    terminal.show_table(text.metric_columns(report), text.metric_rows(report))
     terminal.show()
     if measured:
-        terminal.show(report["summary"])
-        terminal.show(text.ran_on(report))
+        terminal.show_line(report["summary"])
+        terminal.show_line(text.ran_on(report))
     else:
-        terminal.show_table(
-            ("layer", "scheme", "weight signal to noise", "largest error"), text.layer_rows(report), left=2
-        )
-    for check in report["gate"]["checks"]:
-        terminal.show(text.check_line(check))
+        terminal.show_table(text.LAYER_COLUMNS, text.layer_rows(report), left=2)
+    if checks := report["gate"]["checks"]:
+        terminal.show()
+        for check in checks:
+            terminal.show_line(text.check_line(check), "green" if check["passed"] else "red")

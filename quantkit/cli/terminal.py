@@ -38,6 +38,16 @@ def show(text: str = "", end: str = "\n") -> None:
     print(harmless(text), end=end, flush=True)
 
 
+def show_line(text: str, colour: str | None = None) -> None:
+    """One line, whatever `text` holds. Only a terminal gets the colour."""
+    if colour is None or not sys.stdout.isatty():
+        return show(harmless(text, one_line=True))
+    from rich.console import Console
+    from rich.text import Text
+
+    return Console(highlight=False).print(Text(harmless(text, one_line=True), colour), soft_wrap=True)
+
+
 def show_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 

@@ -18,9 +18,9 @@ from quantkit.evaluation.result import Report
 
 # 1 where more is worse, and -1 where less is. Size is a choice and no regression: a requirement can hold it.
 DIRECTIONS = {
-    **dict.fromkeys(("kl", "kl_p99", "perplexity_ratio", "cosine_distance", "flips", "wer_delta"), 1),
+    **dict.fromkeys(("kl", "kl_p99", "perplexity_ratio", "cosine_distance", "relative_error", "flips", "wer_delta"), 1),
     **dict.fromkeys(("top1_agreement", "accuracy_delta", "neighbour_overlap", "spearman_delta"), -1),
-    **dict.fromkeys(("sqnr_db", "weight_sqnr_db"), -1),
+    **dict.fromkeys(("transcript_agreement", "sqnr_db", "weight_sqnr_db"), -1),
 }
 _WEIGHT_NOISE_DB = 0.5  # weights have no interval, and other values under one recipe move their error a little
 _OPTIONS = {"window": "--window", "min_context": "--min-context", "units": "the number of samples (--limit)"}

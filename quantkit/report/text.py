@@ -2,42 +2,106 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from quantkit.base.units import format_size
 
 Document = dict[str, Any]
 
-_SHARES = ("top1_agreement", "accuracy", "accuracy_delta", "neighbour_overlap", "wer", "wer_delta", "clipped_share")
+MEANINGS = {
+    "kl": "how far the predicted probabilities moved, in nats",
+    "kl_p99": "the KL that 1 prediction in 100 exceeds",
+    "top1_agreement": "how often the first choice is the same",
+    "perplexity_ratio": "quantized perplexity over float",
+    "accuracy_delta": "the change in accuracy",
+    "flips": "answers that went from right to wrong, or back",
+    "cosine_distance": "1 - cos between float and quantized embeddings",
+    "neighbour_overlap": "nearest neighbours that stay so",
+    "spearman_delta": "the change in rank correlation with the labels",
+    "wer_delta": "the change in word error rate",
+    "transcript_agreement": "how much of the transcript is the same",
+    "relative_error": "the outputs' error, as a share of their size",
+    "sqnr_db": "the outputs' signal to noise",
+    "weight_sqnr_db": "the weights' signal to noise",
+    "size_ratio": "quantized size over float",
+}
+_SHARES = ("agreement", "accuracy", "accuracy_delta", "flips", "overlap", "wer", "wer_delta", "share", "size_ratio")
+_MAIN_ERRORS = ("kl", "cosine_distance", "relative_error", "sqnr_db", "weight_sqnr_db")
+# Control characters, those that reorder text, and those that XML forbids.
+_UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def visible(text: object) -> str:
+    """A user's text, with what cannot be shown spelled out."""
+    return _UNSHOWABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def figure(name: str, value: float | None) -> str:
     if value is None:
         return "n/a"
-    if name == "bytes":
+    if name.endswith("bytes"):
         return format_size(value)
-    if name in _SHARES:
+    if name.endswith(_SHARES):
         return f"{value:+.2%}" if name.endswith("_delta") else f"{value:.2%}"
     if isinstance(value, int):
         return f"{value:,}"
     if name.endswith("_db"):
         return f"{value:.1f} dB"
-    if name in ("perplexity", "bits_per_weight") and value < 1e6:
+    if name.endswith(("perplexity", "bits_per_weight")) and value < 1e6:
         return f"{value:.2f}"
     return f"{value:.4f}" if 0.1 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
-def heading(report: Document) -> str:
+def measured(report: Document) -> bool:
+    return bool(report["task"] != "weights")
+
+
+def main_error(report: Document) -> str:
+    return next((name for name in _MAIN_ERRORS if name in report["metrics"]), next(iter(report["metrics"])))
+
+
+def verdict(report: Document) -> str:
+    checks = report["gate"]["checks"]
+    failed = sum(not check["passed"] for check in checks)
+    if failed:
+        return f"Failed {failed} of {counted(len(checks), 'check')}"
+    if not measured(report):
+        return "Accuracy not measured"
+    if len(checks) > 1:
+        return f"Passed all {len(checks)} checks"
+    return "Passed its check" if checks else "Measured, with no requirement set"
+
+
+def scope(report: Document) -> str:
+    """What was scored."""
+    if not measured(report):
+        return "weights only"
     data = report["data"]
-    units = f"{data['units']:,} {data['unit']}{'s' * (data['units'] != 1)}"
-    scored = f", {report['samples']:,} scored predictions" if report["samples"] != data["units"] else ""
-    return f"{report['model']} ({report['task']}) on {data['name']}: {units}{scored}"
+    scored = f", {counted(report['samples'], 'scored prediction')}" if report["samples"] != data["units"] else ""
+    left_out = "".join(f", {data[key]:,} {key}" for key in ("skipped", "truncated") if data.get(key))
+    return f"{'the ' * data['builtin']}{data['name']}: {counted(data['units'], data['unit'])}{scored}{left_out}"
+
+
+def heading(report: Document) -> str:
+    return f"{report['model']} ({report['task']}) on {scope(report)}"
 
 
 def ran_on(report: Document) -> str:
     ran = report["environment"]
-    threads = f"{ran['threads']} thread{'s' * (ran['threads'] != 1)}"
+    threads = counted(ran["threads"], "thread")
+    threads += f" on each of {counted(ran['workers'], 'worker')}" if "workers" in ran else ""
     return f"Ran {report['quantized']['arithmetic']}, on the {ran['backend']} backend ({ran['kernels']}, {threads})."
+
+
+def recipe_name(recipe: Document) -> str:
+    """Such as "plain, int8"."""
+    words = [recipe.get("preset"), f"int{recipe['bits']}" if "bits" in recipe else None]
+    return ", ".join(map(str, filter(None, words))) or "quantized"
 
 
 def side_rows(report: Document) -> list[tuple[str, str, str]]:
@@ -48,7 +112,7 @@ def side_rows(report: Document) -> list[tuple[str, str, str]]:
             figure(name, value),
         )
         for name, value in report["quantized"].items()
-        if not isinstance(value, str)
+        if isinstance(value, int | float | None)
     ]
 
 
@@ -61,8 +125,21 @@ def interval(name: str, estimate: Document) -> str:
     return span if estimate["reliable"] else f"(unreliable) {span}"
 
 
-def metric_rows(report: Document) -> list[tuple[str, str, str]]:
-    return [(name, figure(name, item["value"]), interval(name, item)) for name, item in report["metrics"].items()]
+def metric_columns(report: Document) -> tuple[str, ...]:
+    return ("metric", "value", "95% interval", *(["baseline"] if report["baseline"] else []))
+
+
+def metric_rows(report: Document) -> list[tuple[str, ...]]:
+    def before(name: str) -> list[str]:
+        return [figure(name, report["baseline"]["metrics"].get(name, {}).get("value"))] if report["baseline"] else []
+
+    return [
+        (name, figure(name, item["value"]), interval(name, item), *before(name))
+        for name, item in report["metrics"].items()
+    ]
+
+
+LAYER_COLUMNS = ("layer", "scheme", "weight signal to noise", "largest error")
 
 
 def layer_rows(report: Document) -> list[tuple[str, str, str, str]]:
@@ -74,7 +151,21 @@ def layer_rows(report: Document) -> list[tuple[str, str, str, str]]:
     ]
 
 
+def check_value(check: Document) -> str:
+    """With as many digits as tell it from the threshold."""
+    value, threshold = check["value"], check["threshold"]
+    if value is None:
+        return ""
+    if check["metric"].endswith("bytes"):
+        return f"{value:,.0f}"
+    apart = (n for n in range(4, 17) if threshold is None or f"{value:.{n}g}" != f"{threshold:.{n}g}")
+    return f"{value:.{next(apart, 6)}g}"
+
+
+def check_detail(check: Document) -> str:
+    value = "" if check["value"] is None else f": measured {check_value(check)}"
+    return check["requirement"] + value + (f" ({check['reason']})" if check["reason"] else "")
+
+
 def check_line(check: Document) -> str:
-    measured = "" if check["value"] is None else f": measured {check['value']:.6g}"
-    reason = f" ({check['reason']})" if check["reason"] else ""
-    return f"{'PASS' if check['passed'] else 'FAIL'} {check['requirement']}{measured}{reason}"
+    return f"{'PASS' if check['passed'] else 'FAIL'} {check_detail(check)}"

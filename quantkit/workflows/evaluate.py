@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,36 @@ import numpy as np
 from quantkit.architectures.registry import Factory
 from quantkit.backends import Backend, get_backend
 from quantkit.base import progress
-from quantkit.base.errors import check_keys, collecting_warnings, warn
+from quantkit.base.atomic import LISTING
+from quantkit.base.errors import InputError, check_keys, collecting_warnings, warn
 from quantkit.checkpoint import sidecars
 from quantkit.data import DataOptions, open_samples
 from quantkit.evaluation import gate
+from quantkit.evaluation.baseline import Baseline
 from quantkit.evaluation.comparison import Scorer, batched, compare
+from quantkit.evaluation.drift import block_drift
 from quantkit.evaluation.float_cache import CachedRunner
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.memory import MemoryPlan, plan_memory, whole_bytes
+from quantkit.evaluation.precision import at_precision
 from quantkit.evaluation.result import Report, figure_names
-from quantkit.evaluation.runners import NetworkRunner, Runner
+from quantkit.evaluation.runners import NetworkRunner
 from quantkit.evaluation.tasks import TASKS, Task, task_for
-from quantkit.evaluation.weight_error import decibels, weight_errors
+from quantkit.evaluation.weight_error import WeightError, decibels, weight_errors
 from quantkit.execution import Executor, Inline
+from quantkit.execution.cluster import Cluster
+from quantkit.report import files
 from quantkit.version import __version__
+from quantkit.workflows.cluster import spread
 from quantkit.workflows.subjects import Pair, open_pair
 
 _FEW_SAMPLES = 200
+_DRIFT_BATCHES = 2
 
 
 @dataclass(frozen=True)
 class Engine:
-    """How the work is run. None of it changes a figure, save the backend."""
+    """How the work is run. None of it changes a figure, save the backend and the float precision."""
 
     backend: str | Backend = "auto"
     threads: int | None = None
@@ -42,6 +51,7 @@ class Engine:
     max_memory: str | int | None = None
     cache: bool = True
     executor: Executor | None = None
+    float_precision: str = "f32"
 
 
 def evaluate(
@@ -49,6 +59,8 @@ def evaluate(
     *,
     against: str | Path | None = None,
     require: str | Iterable[str] = (),
+    baseline: str | Path | Report | None = None,
+    report: files.Paths = (),
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
@@ -57,34 +69,54 @@ def evaluate(
     batch_size: int | None = None,
     max_memory: str | int | None = None,
     cache: bool = True,
+    float_precision: str = "f32",
+    cluster: str | None = None,
     **data_options: Any,
 ) -> Report:
-    """Measure what quantizing cost. `data`, `limit`, `window` and the other data flags are keywords too."""
+    """Measure what quantizing cost, and write each file of `report` in the form that its extension names.
+
+    `data`, `limit`, `window` and the other data flags are keywords too.
+    """
     check_keys("evaluate", data_options, [field.name for field in fields(DataOptions)])
-    options = DataOptions(**data_options)
-    texts = [require] if isinstance(require, str) else list(require)
-    gate.parse_requirements(texts, metric_names(*TASKS.values()))
-    with collecting_warnings() as warnings:
+    options, paths = DataOptions(**data_options), files.report_paths(report)
+    texts = [requirement.text for requirement in gate.parse_requirements(require, metric_names())]
+    earlier = None if baseline is None else Baseline.read(baseline)
+    with collecting_warnings() as warnings, spread(cluster, backend, threads) as (executor, unit_threads):
         pair = open_pair(model, against, revision, config, architecture, threads)
+        files.spare_inputs(paths, [baseline, options.data, options.labels, *_files(pair)])
         known = pair.original.known
-        requirements = gate.parse_requirements(
-            texts, metric_names(*([TASKS[known.traits.task]] if known else TASKS.values()))
-        )
+        requirements = gate.parse_requirements(texts, metric_names(*([TASKS[known.traits.task]] if known else [])))
+        if earlier and known:
+            earlier.check_comparable(known.traits.task, open_samples(pair.folder, known.traits, options).describe())
         # A user's own architecture may change with no trace in the cache's key.
-        engine = Engine(backend, threads, batch_size, max_memory, cache and architecture is None)
-        report = measure(pair, options, engine) if known else _weights_only(pair)
-    estimates, units = report.estimates(), report.data.get("units", 0)
-    checks = [gate.judge(requirement, estimates, units) for requirement in requirements]
-    return replace(report, checks=gate.finite_checks(report.metrics) + checks, warnings=warnings)
+        cache = cache and architecture is None
+        engine = Engine(backend, unit_threads, batch_size, max_memory, cache, executor, float_precision)
+        result = measure(pair, options, engine, by_layer=files.has_page(paths))
+    result = judged(replace(result, warnings=warnings), requirements, earlier)
+    files.write_reports(result.to_dict(), paths)
+    return result
+
+
+def judged(report: Report, requirements: Iterable[gate.Requirement], baseline: Baseline | None = None) -> Report:
+    estimates, units, unit = report.estimates(), report.data.get("units", 0), report.data.get("unit", "sample")
+    checks = gate.finite_checks(report.metrics) + [gate.judge(each, estimates, units, unit) for each in requirements]
+    if baseline is None:
+        return replace(report, checks=checks)
+    return replace(report, checks=checks + baseline.checks(report), baseline=baseline.to_dict())
 
 
 def metric_names(*tasks: type[Task]) -> list[str]:
-    """What a requirement may name for these tasks."""
+    """What a requirement may name for these tasks; with none, for any model."""
+    if not tasks:
+        return [*metric_names(*TASKS.values()), "weight_sqnr_db"]
     names = (name for task in tasks for name in (*task.metrics, "size_ratio", *figure_names(task.figures)))
     return list(dict.fromkeys(names))
 
 
-def measure(pair: Pair, options: DataOptions, engine: Engine) -> Report:
+def measure(pair: Pair, options: DataOptions, engine: Engine, by_layer: bool = False) -> Report:
+    """The figures, not yet judged. `by_layer` adds where in the model the error arises, which takes longer."""
+    if pair.original.known is None:
+        return _weights_only(pair)
     original = pair.original.network
     task = task_for(original.traits, pair.folder)
     samples = open_samples(pair.folder, original.traits, options)
@@ -93,7 +125,7 @@ def measure(pair: Pair, options: DataOptions, engine: Engine) -> Report:
     networks = [original, *([pair.network] if pair.network else [])]
     ops = get_backend(engine.backend, engine.threads, whole_bytes(networks, engine.batch_size, "cuda"))
     plan = plan_memory(networks, engine.max_memory, engine.batch_size) if ops.device == "cpu" else MemoryPlan()
-    expected: Runner = NetworkRunner(original, plan.streamed)
+    expected = at_precision(NetworkRunner(original, plan.streamed), engine.float_precision, ops)
     if engine.cache and ops.device == "cpu":
         expected = CachedRunner(expected, _float_identity(pair))
     actual = pair.runner or NetworkRunner(networks[-1], plan.streamed)
@@ -113,6 +145,15 @@ def measure(pair: Pair, options: DataOptions, engine: Engine) -> Report:
         summary = "A model's outputs hold NaN or infinite values, so the two cannot be compared."
     elif data.get("smoke_test"):
         summary = f"A smoke test on synthetic data, not a measure of accuracy. {summary}"
+    ran = environment(ops) | {"float_precision": engine.float_precision}
+    if isinstance(engine.executor, Cluster):
+        ran["workers"] = engine.executor.size
+    layers, blocks = [], []
+    if by_layer and pair.network:
+        first = islice(batched(samples, engine.batch_size, ops.device), _DRIFT_BATCHES)
+        inputs = [batch for group in first for batch in task.inputs(group)]
+        blocks = block_drift(original, pair.network, ops, inputs, plan.streamed)
+        layers = [error.to_dict() for error in _weight_errors(pair)]
     return Report(
         model=pair.name,
         task=original.traits.task,
@@ -123,9 +164,11 @@ def measure(pair: Pair, options: DataOptions, engine: Engine) -> Report:
         metrics=scores.metrics | {"size_ratio": size_ratio},
         data=data,
         recipe=pair.recipe,
-        environment=environment(ops),
+        environment=ran,
         spread=scores.spread,
         changed=scores.changed,
+        layers=layers,
+        blocks=blocks,
     )
 
 
@@ -151,9 +194,24 @@ def _sizes(pair: Pair) -> tuple[dict[str, Any], dict[str, Any], Estimate]:
     )
 
 
+def _files(pair: Pair) -> Iterator[Path]:
+    for checkpoint in filter(None, (pair.original.checkpoint, pair.checkpoint)):
+        for folder in {pair.folder, checkpoint.location.weights.parent}:
+            yield from (*checkpoint.files, *(folder / name for name in (LISTING, *sidecars.sidecars(folder))))
+
+
+def _weight_errors(pair: Pair) -> list[WeightError]:
+    """In the model's order. Folding rescales weights on purpose, so that their distance would be no error."""
+    if pair.checkpoint is None or any(part.get("fold") for part in (pair.recipe, *pair.recipe.get("rules", ()))):
+        return []
+    places = {name: place for place, name in enumerate(pair.original.tensors)}
+    errors = weight_errors(pair.original.checkpoint, pair.checkpoint)
+    return sorted(errors, key=lambda error: places.get(error.name, len(places)))
+
+
 def _weights_only(pair: Pair) -> Report:
-    assert pair.checkpoint is not None
-    errors = list(weight_errors(pair.original.checkpoint, pair.checkpoint))
+    if not (errors := _weight_errors(pair)):
+        raise InputError(f"{pair.name}: cannot be run, as {pair.original.why_unknown}. {pair.original.ways_on()}")
     overall = decibels(sum(error.signal for error in errors), sum(error.noise for error in errors))
     sizes, quantized_sizes, size_ratio = _sizes(pair)
     return Report(

@@ -1,0 +1,61 @@
+"""`--report FILE`: the rendering that each extension stands for."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from quantkit.base import atomic
+from quantkit.base.errors import InputError, brief
+from quantkit.report import junit, markdown, page
+from quantkit.report.text import Document
+
+Paths = str | Path | Iterable[str | Path]
+
+
+def _json(document: Document) -> str:
+    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+
+_RENDERERS: dict[str, Callable[[Document], str]] = {
+    ".json": _json,
+    ".md": markdown.render,
+    ".markdown": markdown.render,
+    ".xml": junit.render,
+    ".html": page.render,
+    ".htm": page.render,
+}
+
+
+def report_paths(given: Paths) -> list[Path]:
+    """Refuse, before any work, a report that could not be written after it."""
+    paths = [Path(path).expanduser() for path in ([given] if isinstance(given, str | os.PathLike) else given)]
+    for path in paths:
+        if path.suffix.lower() not in _RENDERERS:
+            raise InputError(f"--report {brief(str(path))}: its name must end in .json, .md, .xml (JUnit) or .html.")
+        if path.is_dir():
+            raise InputError(f"{path}: a folder. Give --report a file's name.")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(f"{path}: cannot be written, as {folder} is not a folder that you may write to.")
+    return paths
+
+
+def spare_inputs(paths: Iterable[Path], inputs: Iterable[object]) -> None:
+    """Refuse a report that would replace one of the files among `inputs`."""
+    files = [source for source in inputs if isinstance(source, str | os.PathLike) and os.path.isfile(source)]  # noqa: PTH113
+    for path in paths:
+        if path.exists() and any(path.samefile(source) for source in files):
+            raise InputError(f"{path}: this run reads it, so it is kept. Give --report another name.")
+
+
+def has_page(paths: Iterable[Path]) -> bool:
+    """The page plots the error of each layer, which takes time to measure."""
+    return any(_RENDERERS[path.suffix.lower()] is page.render for path in paths)
+
+
+def write_reports(document: Document, paths: Iterable[Path]) -> None:
+    for path in paths:
+        atomic.write_text(path, _RENDERERS[path.suffix.lower()](document))

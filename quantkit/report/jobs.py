@@ -1,0 +1,49 @@
+"""A batch's results as plain words and rows. One evaluation can be rendered as a batch of one."""
+
+from __future__ import annotations
+
+from quantkit.report import text
+from quantkit.report.text import Document
+
+COLUMNS = ("job", "result", "metric", "value", "95% interval", "size")
+
+
+def is_batch(document: Document) -> bool:
+    return "jobs" in document
+
+
+def entries(document: Document) -> list[Document]:
+    if is_batch(document):
+        return list(document["jobs"])
+    name, status = document["model"], int(not document["gate"]["passed"])
+    return [{"name": name, "job": name, "status": status, "error": None, "reused": False, "report": document}]
+
+
+def outcome(entry: Document) -> str:
+    return {0: "pass", 1: "fail"}.get(entry["status"], "error")
+
+
+def row(entry: Document) -> tuple[str, ...]:
+    report = entry["report"]
+    if report is None:
+        return (entry["name"], outcome(entry).upper(), "", "", "", "")
+    name = text.main_error(report)
+    estimate = report["metrics"][name]
+    figures = (text.figure(name, estimate["value"]), text.interval(name, estimate))
+    return (entry["name"], outcome(entry).upper(), name, *figures, text.figure("bytes", report["quantized"]["bytes"]))
+
+
+def faults(entry: Document) -> list[str]:
+    """Why it did not pass."""
+    if entry["report"] is None:
+        return [entry["error"]]
+    return [text.check_detail(check) for check in entry["report"]["gate"]["checks"] if not check["passed"]]
+
+
+def summary(jobs: list[Document]) -> str:
+    outcomes = [outcome(entry) for entry in jobs]
+    words = {"pass": "passed", "fail": "failed", "error": "could not run"}
+    counts = ", ".join(f"{outcomes.count(kind)} {word}" for kind, word in words.items() if kind in outcomes)
+    reused = sum(entry["reused"] for entry in jobs)
+    unchanged = f" Unchanged, so not measured again: {reused}." if reused else ""
+    return f"{text.counted(len(jobs), 'job')}: {counts}.{unchanged}"

@@ -1,0 +1,94 @@
+"""Markdown, for a pull request or a job's summary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from quantkit.report import jobs, text
+from quantkit.report.text import Document
+
+_MARKS = {"pass": "\u2705", "fail": "\u274c", "error": "\u26a0\ufe0f"}
+_MOST_LAYERS = 20
+_MOST_CHARACTERS = 60_000  # GitHub takes 65,536 in a comment
+# What no Markdown dialect takes for markup, a link, a mention or an emoji.
+_PLAIN_WORD = re.compile(r"(?!.*www\.)[(\"']?(?:[-+]{0,2}[^\W_]+(?:[-_.,/'][^\W_]+)*%?)[)\"']?[.,;:?]?", re.IGNORECASE)
+_MARKUP = re.compile(r"[][<>&\\`*~|$!#@:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+_PLAIN_CODE = r"[\w./:-][\w ./:,-]*(?<! )"
+
+
+def code(value: str) -> str:
+    """Any text, as it is."""
+    value = text.visible(value).replace("\n", "\\n").replace("\t", "\\t")
+    if re.fullmatch(_PLAIN_CODE, value):
+        return f"`{value}`"
+    return f"<code>{_escaped(value)}</code>" if value else ""
+
+
+def _escaped(value: str) -> str:
+    return _MARKUP.sub(lambda match: _ENTITIES.get(match[0], f"&#{ord(match[0])};"), value)
+
+
+def prose(sentence: str) -> str:
+    """A sentence that may quote a user's text: any word that could be markup is set as code."""
+    words = re.findall(rf"(?<!\S)`{_PLAIN_CODE}`[.,]?(?!\S)|\S+", text.visible(sentence))
+    kept = re.compile(rf"`{_PLAIN_CODE}`[.,]?")
+    return " ".join(word if _PLAIN_WORD.fullmatch(word) or kept.fullmatch(word) else code(word) for word in words)
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
+    rule = [":--" if index < left else "--:" for index in range(len(columns))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, rule, *rows))
+
+
+def _sections(report: Document) -> list[str]:
+    sections = [prose(report["summary"])]
+    if checks := report["gate"]["checks"]:
+        rows = [
+            (_MARKS["pass" if c["passed"] else "fail"], code(c["requirement"]), text.check_value(c), prose(c["reason"]))
+            for c in checks
+        ]
+        sections.append(_table(("", "check", "measured", "note"), rows, left=4))
+    sections.append(_table(("", "float", "quantized"), text.side_rows(report)))
+    sections.append(_table(text.metric_columns(report), [(code(n), *rest) for n, *rest in text.metric_rows(report)]))
+    if text.measured(report):
+        sections.append(f"Measured on {prose(text.scope(report))}. {prose(text.ran_on(report))}")
+    else:
+        layers = text.layer_rows(report)
+        sections.append(_table(text.LAYER_COLUMNS, [(code(n), *rest) for n, *rest in layers[:_MOST_LAYERS]], left=2))
+        if len(layers) > _MOST_LAYERS:
+            sections.append(f"These are the worst {_MOST_LAYERS} of {len(layers):,} layers.")
+    return sections + [f"> Warning: {prose(warning)}" for warning in report["warnings"]]
+
+
+def _evaluation(report: Document) -> list[str]:
+    gate = report["gate"]
+    mark = _MARKS["pass" if gate["passed"] else "fail"] + " " if gate["checks"] else ""
+    return [f"### {mark}{code(report['model'])}: {text.verdict(report).lower()}", *_sections(report)]
+
+
+def _batch(batch: Document) -> list[str]:
+    entries = batch["jobs"]
+    rows = [
+        (code(name), f"{_MARKS[result.lower()]} {result.lower()}", *rest)
+        for name, result, *rest in map(jobs.row, entries)
+    ]
+    faults = [f"- {code(entry['name'])}: {prose(fault)}" for entry in entries for fault in jobs.faults(entry)]
+    sections = [
+        f"### {_MARKS['pass' if batch['passed'] else 'fail']} {batch['summary']}",
+        "\n".join(faults),
+        _table(jobs.COLUMNS, rows, left=3),
+    ]
+    room = _MOST_CHARACTERS - sum(map(len, sections))
+    for entry in sorted((entry for entry in entries if entry["report"]), key=lambda entry: -entry["status"]):
+        title = f"<details><summary><code>{_escaped(text.visible(entry['name']))}</code></summary>"
+        details = "\n\n".join([title, *_sections(entry["report"]), "</details>"])
+        if (room := room - len(details)) < 0:
+            return [*sections, "The other jobs' details are left out, to fit in a comment."]
+        sections.append(details)
+    return sections
+
+
+def render(document: Document) -> str:
+    return "\n\n".join(filter(None, _batch(document) if jobs.is_batch(document) else _evaluation(document))) + "\n"

@@ -1,0 +1,71 @@
+"""One HTML page that needs no other file, no network and no script."""
+
+from __future__ import annotations
+
+import json
+import re
+from itertools import groupby
+
+from quantkit.report import jobs, plots, text
+from quantkit.report.text import Document
+from quantkit.version import __version__
+
+_THUMBNAIL = re.compile(r"data:image/(jpeg|png);base64,[A-Za-z0-9+/=]+")
+
+
+def _tiles(report: Document) -> list[tuple[str, str, str]]:
+    """The few figures that lead the page: a name, a value and a line under it."""
+    sizes = [text.figure("bytes", report[side]["bytes"]) for side in ("quantized", "float")]
+    share = report["metrics"]["size_ratio"]["value"]
+    names = dict.fromkeys([text.main_error(report), *report["metrics"]])
+    shown = [(name, report["metrics"][name]) for name in names if name not in ("kl_p99", "size_ratio")][:3]
+    return [
+        ("size", sizes[0], f"{share:.0%} of {sizes[1]}"),
+        *((name, text.figure(name, item["value"]), text.interval(name, item)) for name, item in shown),
+    ]
+
+
+def _shaded(entry: Document) -> list[tuple[str, float | None, int]]:
+    """Each token, its change, and how dark it is drawn, in percent."""
+    most = max((change for _, change in entry["tokens"] if change is not None), default=0)
+    return [
+        (piece, change, 100 if change is None else round(100 * max(change / most, 0) ** 0.75) if most > 0 else 0)
+        for piece, change in entry["tokens"]
+    ]
+
+
+def _thumbnail(entry: Document) -> str | None:
+    return entry["thumbnail"] if _THUMBNAIL.fullmatch(entry.get("thumbnail") or "") else None
+
+
+def _facts(section: Document) -> list[tuple[str, str]]:
+    shown = {key: value for key, value in section.items() if value not in (None, [], {})}
+    return [(key, v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for key, v in shown.items()]
+
+
+def _variants(entries: list[Document]) -> list[tuple[str, Document]]:
+    """The reports of one job, named as a plot labels them."""
+    return [
+        (entry["name"].removeprefix(entry["job"])[1:] or text.recipe_name(entry["report"]["recipe"]), entry["report"])
+        for entry in entries
+        if entry["report"]
+    ]
+
+
+def render(document: Document) -> str:
+    import jinja2
+    from markupsafe import Markup
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("quantkit.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else text.visible(value),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    helpers = {"tiles": _tiles, "shaded": _shaded, "thumbnail": _thumbnail, "facts": _facts, "variants": _variants}
+    environment.globals |= {"text": text, "plots": plots, "jobs": jobs, "version": __version__, **helpers}
+    groups = [list(group) for _, group in groupby(jobs.entries(document), key=lambda entry: entry["job"])]
+    template = environment.get_template("batch.html" if jobs.is_batch(document) else "evaluation.html")
+    return template.render(document=document, groups=groups) + "\n"
