@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import numpy as np
+
 from quantkit import nn
 from quantkit.architectures.config import Config
 from quantkit.architectures.heads import Readout
@@ -69,7 +71,8 @@ def embedding_readout(config: Config, width: int, pooling: str = "mean") -> Read
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or {"Transformer", "Pooling"} & set(kinds[2:]):
         raise InputError(f"{_listing(config)}: must list one Transformer and then one Pooling, not {brief(kinds)}.")
-    poolings = _poolings(_settings(config, modules[1][1]), config.sibling("config_sentence_transformers.json"))
+    model = config.sibling("config_sentence_transformers.json")
+    poolings = _poolings(_settings(config, modules[1][1]), model)
     width *= len(poolings)
     layers: list[nn.Module] = []
     for kind, place in modules[2:]:
@@ -82,6 +85,8 @@ def embedding_readout(config: Config, width: int, pooling: str = "mean") -> Read
         else:
             _settings(config, place, needed=False)
             layers.append(nn.L2Norm())
+    if (kept := model.count("truncate_dim", width)) < width:
+        layers.append(nn.Linear(np.eye(kept, width, dtype=np.float32), path="truncate_dim"))
     return Readout(poolings, *layers)
 
 

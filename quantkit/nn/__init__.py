@@ -6,6 +6,7 @@ from quantkit.nn.linear import Embedding, Fused, Linear
 from quantkit.nn.module import Constant, Module
 from quantkit.nn.norms import GroupNorm, L2Norm, LayerNorm, RMSNorm
 from quantkit.nn.pooling import AvgPool2d, GlobalAvgPool, MaxPool2d
+from quantkit.nn.saving import load, save
 from quantkit.nn.sequential import Activation, Flatten, Sequential
 from quantkit.nn.transformer import MultiHeadAttention, TransformerEncoder, TransformerLayer
 from quantkit.nn.weighted import Weighted, observe, quantize
@@ -33,6 +34,8 @@ __all__ = [
     "TransformerEncoder",
     "TransformerLayer",
     "Weighted",
+    "load",
     "observe",
     "quantize",
+    "save",
 ]

@@ -47,9 +47,9 @@ def _tokenizer(family):
 
 
 def encoder(family, head, overrides):
-    """An embedding model also takes `pooling`, `dense` and `normalize`, as `add_pipeline` does."""
+    """An embedding model also takes `pooling`, `dense`, `normalize` and `extras`, as `add_pipeline` does."""
     ending, labels = HEADS[head or "embeddings"]
-    pipeline = {key: overrides.pop(key) for key in ("pooling", "dense", "normalize") if key in overrides}
+    pipeline = {key: overrides.pop(key) for key in ("pooling", "dense", "normalize", "extras") if key in overrides}
     config = {"architectures": [FAMILIES[family] + ending]} | _config(family) | labels | overrides
     plan = Plan(config, _tokenizer(family))
     width = config.get("dim") or config["hidden_size"]
@@ -108,8 +108,11 @@ def _language_head(plan, family, config, width):
         plan.layer(decoder, config["vocab_size"], width, gain=2)
 
 
-def add_pipeline(plan, width, pooling=("mean_tokens",), dense=None, normalize=True):
-    """The files of sentence-transformers. `pooling` names its modes, and `dense` is a Dense module's width."""
+def add_pipeline(plan, width, pooling=("mean_tokens",), dense=None, normalize=True, extras=False):
+    """The files of sentence-transformers. `pooling` names its modes, and `dense` is a Dense module's width.
+
+    `extras` gives that module a residual, and adds a LayerNorm, a Dropout and truncation.
+    """
     modes = {f"pooling_mode_{key}": key in pooling for key in _POOLING_KEYS}
     plan.files["1_Pooling/config.json"] = {"word_embedding_dimension": width, **modes}
     plan.files["sentence_bert_config.json"] = {"max_seq_length": 96, "do_lower_case": False}
@@ -118,7 +121,23 @@ def add_pipeline(plan, width, pooling=("mean_tokens",), dense=None, normalize=Tr
         plan.files["2_Dense/config.json"] = sizes | {"activation_function": "torch.nn.modules.activation.Tanh"}
         plan.parts["2_Dense"] = Plan()
         plan.parts["2_Dense"].layer("linear", dense, width * len(pooling))
-    kinds = ["Transformer", "Pooling", *["Dense"] * bool(dense), *["Normalize"] * normalize]
+    if extras:
+        plan.files["2_Dense/config.json"] |= {"use_residual": True, "activation_function": "torch.nn.GELU"}
+        plan.parts["2_Dense"].layer("residual", dense, width * len(pooling), bias=False)
+        plan.files["3_LayerNorm/config.json"], plan.files["4_Dropout/config.json"] = (
+            {"dimension": dense},
+            {"dropout": 0.2},
+        )
+        plan.parts["3_LayerNorm"] = Plan()
+        plan.parts["3_LayerNorm"].norm("norm", dense)
+        plan.files["config_sentence_transformers.json"] = {"truncate_dim": dense // 2}
+    kinds = [
+        "Transformer",
+        "Pooling",
+        *["Dense"] * bool(dense),
+        *["LayerNorm", "Dropout"] * extras,
+        *["Normalize"] * normalize,
+    ]
     plan.files["modules.json"] = [
         {
             "idx": at,

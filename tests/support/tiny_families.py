@@ -1,6 +1,6 @@
 """Plans for the language, vision and speech families, with the tensor names of their published checkpoints."""
 
-from support import tiny_tokenizers
+from support import tiny_encoders, tiny_tokenizers
 from support.tiny_plan import Plan, labelled
 
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -14,7 +14,21 @@ _LLAMAS = {
 }
 
 
+def _decoder_head(plan, head, width, tied):
+    """`head` is None for a language model, or "classifier" or "embeddings"."""
+    config = plan.files["config.json"]
+    if head == "classifier":
+        name = config["architectures"][0].removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+        config |= {"architectures": [f"{name}ForSequenceClassification"], "pad_token_id": 0, **labelled("a", "b", "c")}
+        plan.layer("score", 3, width, bias=False)
+    elif head == "embeddings":
+        tiny_encoders.add_pipeline(plan, width, pooling=("lasttoken",))
+    elif not tied:
+        plan.layer("lm_head", config["vocab_size"], width, bias=False, gain=2)
+
+
 def llama(kind, overrides):
+    head = overrides.pop("head", None)
     config = {
         "model_type": kind,
         "vocab_size": tiny_tokenizers.VOCABULARY,
@@ -46,12 +60,12 @@ def llama(kind, overrides):
         plan.norm(f"{layer}.input_layernorm", width, bias=False)
         plan.norm(f"{layer}.post_attention_layernorm", width, bias=False)
     plan.norm("model.norm", width, bias=False)
-    if not config["tie_word_embeddings"]:
-        plan.layer("lm_head", config["vocab_size"], width, bias=False, gain=2)
+    _decoder_head(plan, head, width, config["tie_word_embeddings"])
     return plan
 
 
 def gpt2(overrides):
+    head = overrides.pop("head", None)
     config = {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
@@ -83,8 +97,7 @@ def gpt2(overrides):
         plan.norm(f"{layer}.ln_1", width)
         plan.norm(f"{layer}.ln_2", width)
     plan.norm("transformer.ln_f", width)
-    if not config.get("tie_word_embeddings", True):
-        plan.layer("lm_head", config["vocab_size"], width, bias=False, gain=2)
+    _decoder_head(plan, head, width, config.get("tie_word_embeddings", True))
     return plan
 
 

@@ -1,0 +1,115 @@
+"""Every variant of every family as a tiny model, with inputs. scripts/make_golden.py runs them through transformers."""
+
+from pathlib import Path
+
+import numpy as np
+
+from support import tiny, tiny_encoders, tiny_tokenizers
+
+GOLDEN = Path(__file__).parents[1] / "architectures" / "golden.npz"
+NEW_TOKENS = 12
+_KEPT_VALUES = 256
+
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_SLIDING = {"use_sliding_window": True, "sliding_window": 6}
+_ALL_POOLINGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+
+# By name: a kind of `tiny`, and what its config changes.
+VARIANTS = {kind: (kind, {}) for kind in tiny.KINDS} | {
+    **{f"{f}-{head}": (f"{f}-{head}", {}) for f in tiny_encoders.FAMILIES for head in tiny_encoders.HEADS},
+    "llama-theta": ("llama", {"rope_theta": 500.0}),
+    "llama-linear-rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    "llama-dynamic-rope": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
+    "llama-llama3-rope": ("llama", {"rope_scaling": {"rope_type": "llama3", **_LLAMA3}}),
+    "llama-nested-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **_LLAMA3}}),
+    "qwen2-yarn": ("qwen2", {"rope_scaling": _YARN}),
+    "qwen2-yarn-tuned": (
+        "qwen2",
+        {"rope_scaling": _YARN | {"beta_fast": 8, "attention_factor": 1.5, "truncate": False}},
+    ),
+    "llama-wide-heads": ("llama", {"head_dim": 24}),
+    "llama-null-head-dim": ("llama", {"head_dim": None}),
+    "llama-8-heads-over-2": ("llama", {"num_attention_heads": 8}),
+    "llama-one-kv-head": ("llama", {"num_key_value_heads": 1}),
+    "llama-null-kv-heads": ("llama", {"num_key_value_heads": None}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-untied": ("llama", {"tie_word_embeddings": False}),
+    "llama-epsilon": ("llama", {"rms_norm_eps": 0.1}),
+    "llama-gelu": ("llama", {"hidden_act": "gelu"}),
+    "llama-odd-sizes": ("llama", {"hidden_size": 72, "intermediate_size": 99, "vocab_size": 331}),
+    "llama-bf16": ("llama", {"dtype": "bf16"}),
+    "llama-f16": ("llama", {"dtype": "f16"}),
+    "llama-classifier": ("llama", {"head": "classifier"}),
+    "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "qwen2-unused-window": ("qwen2", {"sliding_window": 6, "max_window_layers": 1}),
+    "qwen2-sliding": ("qwen2", _SLIDING | {"max_window_layers": 1}),
+    "qwen3-layer-types": ("qwen3", _SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "qwen3-embeddings": ("qwen3", {"head": "embeddings"}),
+    "gpt2-untied": ("gpt2", {"tie_word_embeddings": False, "n_inner": 64, "activation_function": "relu"}),
+    "gpt2-scaled-by-depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.1}),
+    "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False}),
+    "gpt2-classifier": ("gpt2", {"head": "classifier"}),
+    "bert-gelu-new": ("bert-masked-lm", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
+    "bert-relu": ("bert-masked-lm", {"hidden_act": "relu"}),
+    "bert-untied": ("bert-masked-lm", {"tie_word_embeddings": False}),
+    "bert-one-type": ("bert-classifier", {"type_vocab_size": 1}),
+    "bert-bf16": ("bert-classifier", {"dtype": "bf16"}),
+    "bert-cls-pooling": ("bert-embeddings", {"pooling": ("cls_token",), "normalize": False}),
+    "bert-all-poolings": ("bert-embeddings", {"pooling": _ALL_POOLINGS, "normalize": False}),
+    "bert-dense": ("bert-embeddings", {"pooling": ("cls_token", "mean_tokens"), "dense": 24}),
+    "bert-long-pipeline": ("bert-embeddings", {"dense": 48, "extras": True}),
+    "roberta-relu": ("roberta-masked-lm", {"hidden_act": "relu"}),
+    "roberta-other-padding": ("roberta-tagger", {"pad_token_id": 0, "type_vocab_size": 2}),
+    "camembert": (
+        "roberta-classifier",
+        {"model_type": "camembert", "architectures": ["CamembertForSequenceClassification"]},
+    ),
+    "distilbert-relu": ("distilbert-masked-lm", {"activation": "relu"}),
+    "mpnet-long": ("mpnet-tagger", {"max_position_embeddings": 202}),
+    "vit-oblong": ("vit", {"image_size": [24, 40], "patch_size": [8, 4], "num_channels": 1, "qkv_bias": False}),
+    "vit-bare": ("vit", {"architectures": ["ViTModel"]}),
+    "resnet-basic": ("resnet", {"layer_type": "basic", "hidden_sizes": [32, 48], "hidden_act": "silu"}),
+    "resnet-early-strides": ("resnet", {"downsample_in_first_stage": True, "downsample_in_bottleneck": True}),
+    "resnet-bare": ("resnet", {"architectures": ["ResNetModel"], "num_channels": 1}),
+    "resnet-timm-bottleneck": (
+        "resnet-timm",
+        {"architecture": "resnet50", "layer_type": "bottleneck", "hidden_sizes": [64] * 4},
+    ),
+    "resnet-timm-grouped": (
+        "resnet-timm",
+        {"architecture": "resnext50_32x4d", "layer_type": "bottleneck", "groups": 4},
+    ),
+    "resnet-timm-bare": ("resnet-timm", {"num_classes": 0}),
+    "wav2vec2-stable": ("wav2vec2", {"do_stable_layer_norm": True, "feat_extract_norm": "layer", "conv_bias": True}),
+    "wav2vec2-parametrized": ("wav2vec2", {"parametrized": True, "num_conv_pos_embeddings": 7}),
+}
+
+
+def write_variant(name, folder):
+    kind, overrides = VARIANTS[name]
+    return tiny.write_model(kind, folder, **overrides)
+
+
+def variant_inputs(name):
+    """Texts are of three lengths, padded on the right, and one holds a padding id that its mask does not hide."""
+    kind, overrides = VARIANTS[name]
+    random = np.random.RandomState(1)
+    if kind == "wav2vec2":
+        return {"input_values": random.standard_normal((2, 7001)).astype(np.float32)}
+    if kind.startswith(("vit", "resnet")):
+        size = overrides.get("image_size", (32, 32) if kind == "vit" else (45, 38))
+        return {"pixel_values": random.standard_normal((2, overrides.get("num_channels", 3), *size)).astype(np.float32)}
+    longest = 200 if name == "mpnet-long" else 37
+    mask = (np.arange(longest) < np.array([[longest], [5], [18]])).astype(np.int64)
+    inputs = {"input_ids": random.randint(3, tiny_tokenizers.VOCABULARY, mask.shape) * mask, "attention_mask": mask}
+    if kind.endswith("tagger"):
+        inputs["input_ids"][2, 4] = overrides.get("pad_token_id", 1)
+    if kind.startswith("bert") and "type_vocab_size" not in overrides:
+        inputs["token_type_ids"] = (np.arange(longest) > 2) * mask
+    return inputs
+
+
+def thinned(output):
+    """The values of an output that the golden file keeps."""
+    return output.ravel()[np.random.RandomState(0).permutation(output.size)[:_KEPT_VALUES]]
