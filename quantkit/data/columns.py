@@ -94,7 +94,7 @@ class Columns:
     def _find_texts(self) -> None:
         for a, b in names.PAIRS:
             first, second = self._named([a]), self._named([b])
-            if first is not None and second is not None and not self._is_categorical(second):
+            if first is not None and second is not None and not (b == "answer" and self._is_categorical(second)):
                 self._choose("text", first)
                 self._choose("pair", second)
                 return

@@ -1,0 +1,1 @@
+"""The mutations and the targets of scripts/fuzz.py."""

@@ -1,0 +1,208 @@
+"""Each parser, with sound files to start from. A target may raise InputError, and nothing else."""
+
+from __future__ import annotations
+
+import io
+import json
+import wave
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import quantkit
+from fuzzing import mutations
+from quantkit.architectures import Traits
+from quantkit.data import DataOptions, open_samples
+from quantkit.evaluation import gate
+from quantkit.evaluation.baseline import Baseline
+from quantkit.evaluation.intervals import Estimate
+from quantkit.export.gguf.container import read_container
+from quantkit.quant.recipe import resolve_recipe
+from quantkit.workflows.export import export
+from support import tiny, tiny_tokenizers
+
+_SMALL = {"num_hidden_layers": 1}
+_CLASSIFIER = Traits("text-classification", vocabulary=320, max_tokens=128, labels=("negative", "positive"))
+_CAUSAL = Traits("causal-lm", vocabulary=320, max_tokens=128)
+_IMAGES = Traits("image-classification", ("pixel_values",), labels=("cat", "dog"))
+_TURNS = [{"role": "user", "content": "Is it good?"}, {"role": "assistant", "content": "It is not bad."}]
+_TABLES = {
+    "a.csv": 'id,text,label\n1,"good, ""very""\ngood",1\n2,caf\xe9 is bad,negative\n3,so so,\n',
+    "b.csv": "Scores\n\nA man sings;A man is singing;4,5\nA dog runs;It is raining;0\nWe go;We leave;3,2\n",
+    "c.tsv": 'sentence\tlabel\n"it is good\t1\nit is bad"\t0\n',
+    "d.jsonl": '{"text": "it is good", "label": 1}\n{"text": ["it", "is"], "label": [0, 1]}\n"plain"\n',
+    "e.json": json.dumps({"data": [{"premise": "a b", "hypothesis": "c d", "label": "positive"}] * 2}),
+    "f.txt": "The first line of it.\n\nAnd the second.\n",
+    "g.jsonl": 2 * (json.dumps({"messages": _TURNS * 2, "tools": [{"name": "f"}]}) + "\n"),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    seeds: dict[Path, bytes]  # A case is written over one of these files.
+    run: Callable[[Path], object]
+    mutation: mutations.Mutation | None = None
+
+    def mutate(self, path: Path, data: bytes, random: Random) -> bytes:
+        usual = mutations.of_json if path.suffix == ".json" else mutations.of_lines
+        return (self.mutation or usual)(data, random)
+
+
+def _existing(*paths: Path) -> dict[Path, bytes]:
+    return {path: path.read_bytes() for path in paths}
+
+
+def _texts(folder: Path, files: dict[str, str]) -> dict[Path, bytes]:
+    return {folder / name: text.encode() for name, text in files.items()}
+
+
+def _read(model: Path, traits: Traits, data: Path | None, **options: Any) -> None:
+    list(islice(open_samples(model, traits, DataOptions(data, **options)), 20))
+
+
+def _call(folder: Path) -> None:
+    model = quantkit.load(folder, threads=1)
+    shapes = {"pixel_values": (1, 3, 32, 32), "input_values": (1, 1600)}
+    shape = shapes.get(model.network.traits.inputs[0])
+    model(np.ones(shape, np.float32) if shape else [[5, 6, 7]])
+
+
+def quantized(folder: Path) -> Target:
+    model = tiny.write_model("llama", folder / "float", **_SMALL)
+    recipes: list[dict[str, Any]] = [{}, {"bits": 4, "affine": True}, {"preset": "fast", "limit": 1}]
+    outputs = [quantkit.quantize(model, folder / str(n), threads=1, **recipe) for n, recipe in enumerate(recipes)]
+    seeds = _existing(*(output / "quantized.safetensors" for output in outputs))
+    return Target(seeds, lambda path: (quantkit.inspect(path), _call(path.parent)), mutations.of_safetensors)
+
+
+def safetensors(folder: Path) -> Target:
+    seeds = _existing(tiny.write_model("llama", folder, **_SMALL) / "model.safetensors")
+    return Target(seeds, lambda path: (quantkit.inspect(path), _call(folder)), mutations.of_safetensors)
+
+
+def config(folder: Path) -> Target:
+    kinds = ("qwen3", "gpt2", "bert-embeddings", "distilbert-classifier", "vit", "resnet", "resnet-timm", "wav2vec2")
+    models = [tiny.write_model(kind, folder / kind) for kind in kinds]
+    seeds = _existing(*(path for model in models for path in model.rglob("config.json")), models[2] / "modules.json")
+    return Target(seeds, lambda path: _call(folder / path.relative_to(folder).parts[0]))
+
+
+def qtensor(folder: Path) -> Target:
+    values = np.linspace(-1, 2, 120, dtype=np.float32).reshape(3, 40)
+    schemes = [
+        quantkit.Scheme(granularity="tensor"),
+        quantkit.Scheme(granularity="block", bits=4, affine=True, scale_dtype="f16"),
+    ]
+    seeds = {folder / str(n): quantkit.QTensor.quantize(values, scheme).to_bytes() for n, scheme in enumerate(schemes)}
+    return Target(seeds, lambda path: quantkit.QTensor.from_bytes(path.read_bytes()).dequantize(), mutations.of_qtensor)
+
+
+def gguf(folder: Path) -> Target:
+    model = quantkit.quantize(tiny.write_model("llama", folder / "float", **_SMALL), folder / "int8", threads=1)
+    export(model, format="gguf", output=folder / "a.gguf")
+    return Target(_existing(folder / "a.gguf"), read_container, mutations.of_bytes)
+
+
+def recipe(folder: Path) -> Target:
+    rules = 'bits = 4\nexclude = ["lm_head"]\n[[rules]]\nmatch = "*.mlp.*"\nrole = ["linear"]\nblock_size = 64\n'
+    seeds = _texts(folder, {"a.toml": rules, "b.toml": resolve_recipe("accurate").to_toml()})
+    return Target(seeds, lambda path: resolve_recipe(recipe=path).to_toml())
+
+
+def requirement(folder: Path) -> Target:
+    estimates = dict.fromkeys(("kl", "top1_agreement", "quantized.bytes"), Estimate(0.004, 0.003, 0.006, True))
+
+    def run(path: Path) -> None:
+        for each in gate.parse_requirements(path.read_bytes().decode(errors="surrogateescape"), estimates):
+            gate.judge(each, estimates, 8)
+
+    texts = {"a": "kl.high<=5e-3", "b": "top1_agreement >= 95%", "c": "quantized.bytes<1000"}
+    return Target(_texts(folder, texts), run, mutations.of_bytes)
+
+
+def baseline(folder: Path) -> Target:
+    model = quantkit.quantize(tiny.write_model("bert-classifier", folder / "float", **_SMALL), folder / "int8")
+    report = quantkit.evaluate(model, limit=8, threads=1, cache=False)
+    seeds = _texts(folder, {"a.json": json.dumps(report.to_dict())})
+    return Target(seeds, lambda path: (Baseline.read(path).checks(report), Baseline.read(path).to_dict()))
+
+
+def table(folder: Path) -> Target:
+    encoder, decoder = tiny.write_model("bert", folder / "bert"), tiny.write_model("qwen2", folder / "qwen2")
+    several = Traits("text-classification", vocabulary=320, labels=_CLASSIFIER.labels, multi_label=True)
+    readers = {"b": (encoder, Traits("embeddings")), "d": (encoder, several), "g": (decoder, _CAUSAL)}
+    seeds = _texts(folder, _TABLES | {f"g-{name}": _TABLES[name] for name in ("a.csv", "f.txt")})
+    return Target(seeds, lambda path: _read(*readers.get(path.name[0], (encoder, _CLASSIFIER)), path))
+
+
+def labels(folder: Path) -> Target:
+    model = tiny.write_model("bert", folder)
+    (folder / "rows.csv").write_text("text,label\nit is good,1\nit is bad,bad\n")
+    files = {"a.txt": "bad\ngood\n", "b.json": '{"0": ["n1", "bad"], "1": "good"}', "c.json": '{"bad": 0, "good": 1}'}
+    return Target(_texts(folder, files), lambda path: _read(model, _CLASSIFIER, folder / "rows.csv", labels=path))
+
+
+def preprocessing(folder: Path) -> Target:
+    """The files of a model that say how its inputs are made."""
+    kinds = ("qwen2", "bert-embeddings", "roberta-masked-lm", "vit", "resnet", "resnet-timm", "wav2vec2")
+    traits = {kind: quantkit.load(tiny.write_model(kind, folder / kind)).network.traits for kind in kinds}
+    (chat := folder / "chat.jsonl").write_text(_TABLES["g.jsonl"])
+    names = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", "sentence_bert_config.json")
+    files = [path for name in names for path in sorted(folder.glob(f"*/{name}"))]
+    (template := folder / "qwen2" / "chat_template.jinja").write_text(tiny_tokenizers.CHAT_TEMPLATE)
+
+    def run(path: Path) -> None:
+        _read(path.parent, traits[path.parent.name], chat if path.parent == template.parent else None, limit=1)
+
+    return Target(_existing(*files, template, folder / "resnet-timm" / "config.json"), run)
+
+
+def image(folder: Path) -> Target:
+    model, exif = tiny.write_model("vit", folder), Image.Exif()
+    exif[0x0112] = 6  # turned on its side
+    picture = Image.linear_gradient("L").resize((12, 9))
+    for name, mode in {
+        "a.jpg": "CMYK",
+        "b.png": "RGBA",
+        "c.gif": "P",
+        "d.tif": "I",
+        "e.bmp": "1",
+        "f.webp": "RGB",
+    }.items():
+        picture.convert(mode).save(folder / name, exif=exif)
+    return Target(_existing(*sorted(folder.glob("?.*"))), lambda path: _read(model, _IMAGES, path), mutations.of_bytes)
+
+
+def audio(folder: Path) -> Target:
+    seeds = {}
+    for channels, width, rate in ((1, 2, 16_000), (2, 3, 8000), (1, 1, 11_025)):
+        with wave.open(file := io.BytesIO(), "wb") as sound:
+            sound.setparams((channels, width, rate, 0, "NONE", ""))
+            sound.writeframes(Random(0).randbytes(600 * channels * width))
+        seeds[folder / f"{rate}.wav"] = file.getvalue()
+    return Target(seeds, lambda path: _read(folder, Traits("speech-ctc", ("input_values",)), path), mutations.of_bytes)
+
+
+def arrays(folder: Path) -> Target:
+    ids = np.arange(12).reshape(3, 4)
+    np.savez(folder / "a.npz", input_ids=ids, attention_mask=ids > 0, labels=ids)
+    np.savez(folder / "b.npz", input_ids=ids, attention_mask=ids > 0, labels=[0, 1, 1])
+    np.savez_compressed(folder / "c.npz", pixel_values=np.ones((3, 3, 2, 2)), label=["cat", "dog", "cat"])
+    traits = {"a": _CAUSAL, "b": _CLASSIFIER, "c": _IMAGES}
+    seeds = _existing(*sorted(folder.glob("*.npz")))
+    return Target(seeds, lambda path: _read(folder, traits[path.stem], path), mutations.of_archive)
+
+
+TARGETS = {
+    make.__name__: make
+    for make in (
+        *(quantized, safetensors, config, qtensor, gguf, recipe, requirement, baseline),
+        *(table, labels, preprocessing, image, audio, arrays),
+    )
+}
