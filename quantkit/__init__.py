@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from quantkit.quant import QTensor, Scheme
     from quantkit.workflows.bench import bench
     from quantkit.workflows.evaluate import evaluate
+    from quantkit.workflows.export import export_model
     from quantkit.workflows.inspect import info, inspect
     from quantkit.workflows.load import load
     from quantkit.workflows.quantize import quantize
@@ -30,6 +31,7 @@ _HOMES = {
     "Scheme": "quant",
     "bench": "workflows.bench",
     "evaluate": "workflows.evaluate",
+    "export_model": "workflows.export",
     "info": "workflows.inspect",
     "inspect": "workflows.inspect",
     "load": "workflows.load",
@@ -48,6 +50,7 @@ __all__ = [
     "__version__",
     "bench",
     "evaluate",
+    "export_model",
     "info",
     "inspect",
     "load",

@@ -18,7 +18,7 @@ from quantkit.cli import terminal
 from quantkit.version import __version__
 
 # Each is a module here, with a function `command`.
-COMMANDS = ("quantize", "eval", "inspect", "run", "bench", "info")
+COMMANDS = ("quantize", "eval", "export", "inspect", "run", "bench", "info")
 
 FAILED_REQUIREMENT, BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 1, 2, 3, 130
 

@@ -1,0 +1,128 @@
+"""Writing a folder in the compressed-tensors format: W8A8 as `int-quantized`, weights alone as `pack-quantized`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.architectures.build import Built
+from quantkit.base import progress
+from quantkit.checkpoint.format import Quantized
+from quantkit.export.compressed.packing import pack_words, words_for
+from quantkit.export.floats import float_group
+from quantkit.export.folder import Group, write_folder
+from quantkit.export.pieces import pieces
+from quantkit.quant import QTensor, blocks
+
+_HEAD = "lm_head"
+_CANONICAL = re.compile(r"(?:^|\.)((?:layers\.\d+|embed_tokens|norm|lm_head)\..*)$")
+_WRAPPER = re.compile(r"\b(?:module|_orig_mod|_\w+_wrapped_module)\.")
+
+
+def write_compressed(built: Built, folder: Path) -> None:
+    groups, ignored = [], [_HEAD]
+    targets: dict[str, list[str]] = {}  # by the JSON of their scheme
+    for stored, source in sorted(built.checkpoint.tensors.items()):
+        name, info = _module_name(stored), built.tensors.get(stored)
+        linear, path = info is not None and info.role == "linear", name.removesuffix(".weight")
+        if linear and isinstance(source, Quantized):
+            groups.append(_integer_group(path, source))
+            targets.setdefault(json.dumps(_scheme(source)), []).append(path)
+            continue
+        if isinstance(source, Quantized):
+            progress.note(f"{name} is written as the floats that its codes stand for, as vLLM runs it in float.")
+        if info is not None and info.aliases:  # a tied pair is read from the table's name
+            name = "model.embed_tokens.weight"
+        groups.append(float_group(name, source, "F32" if isinstance(source, Quantized) else source.dtype))
+        ignored += [path] * linear
+    tied = any(info.aliases for info in built.tensors.values())
+    settings = {"quantization_config": _config(targets, ignored), "tie_word_embeddings": tied}
+    write_folder(built.checkpoint, folder, groups, "float32", **settings)
+
+
+def _module_name(stored: str) -> str:
+    """Loaders match schemes to their own module names, which checkpoints may wrap or shorten."""
+    found = _CANONICAL.search(_WRAPPER.sub("", stored))
+    return stored if not found else found[1] if found[1].startswith(_HEAD) else f"model.{found[1]}"
+
+
+def _scheme(source: Quantized) -> dict[str, Any]:
+    scheme, plan = source.scheme, source.plan
+    grouped = scheme.granularity == "block"
+    weights = {
+        "type": "int",
+        "num_bits": scheme.bits,
+        "symmetric": not scheme.affine,
+        "strategy": "group" if grouped else "channel",
+        "group_size": scheme.block_size if grouped else None,
+        "dynamic": False,
+    }
+    if plan.activations == "float":
+        return {"format": "pack-quantized", "weights": weights, "input_activations": None}
+    dynamic = plan.activations == "dynamic"
+    inputs = {"type": "int", "num_bits": 8, "symmetric": not plan.affine, "dynamic": dynamic}
+    inputs["strategy"] = "token" if dynamic else "tensor"
+    return {"format": "int-quantized", "weights": weights, "input_activations": inputs}
+
+
+def _config(targets: dict[str, list[str]], ignored: list[str]) -> dict[str, Any]:
+    schemes = [
+        json.loads(key) | {"targets": names if len(targets) > 1 else ["Linear"]} for key, names in targets.items()
+    ]
+    formats = {scheme["format"] for scheme in schemes}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
+        "ignore": ignored,
+    }
+
+
+def _without_zero_scales(weight: QTensor) -> QTensor:
+    """The same values. Loaders divide by scales, so a block of zeros gets a scale of one."""
+    empty = weight.scales == 0
+    if not empty.any():
+        return weight
+    zero = 0 if weight.zero_points is None else blocks.spread(weight.zero_points)
+    codes = np.where(blocks.spread(empty), zero, blocks.split(weight.codes, weight.block_shape))
+    return replace(weight, codes=blocks.join(codes, weight.shape), scales=np.where(empty, 1, weight.scales))
+
+
+def _integer_group(path: str, source: Quantized) -> Group:
+    (rows, inputs), scheme, plan = source.shape, source.scheme, source.plan
+    columns, packed = source.parts["scales"].shape[1], plan.activations == "float"
+    codes = f"{path}.weight_packed" if packed else f"{path}.weight"
+    tensors = {
+        codes: ("I32", (rows, words_for(inputs, scheme.bits))) if packed else ("I8", source.shape),
+        f"{path}.weight_scale": (scheme.scale_dtype.upper(), (rows, columns)),
+    }
+    fixed: dict[str, tuple[str, np.ndarray]] = {}
+    if packed:
+        fixed["weight_shape"] = "I64", np.array(source.shape, np.int64)
+    if scheme.affine:
+        tensors[f"{path}.weight_zero_point"] = "I32", (words_for(rows, scheme.bits), columns)
+    if plan.scale is not None:
+        # A scale of zero rounds every input to nothing, and so does the largest.
+        fixed["input_scale"] = "F32", np.array([plan.scale or np.finfo(np.float32).max], np.float32)
+        if plan.affine:
+            fixed["input_zero_point"] = "I8", np.array([plan.zero_point], np.int8)
+    tensors |= {f"{path}.{suffix}": (dtype, array.shape) for suffix, (dtype, array) in fixed.items()}
+
+    def values() -> Iterator[tuple[str, np.ndarray]]:
+        yield from ((f"{path}.{suffix}", array) for suffix, (_, array) in fixed.items())
+        for piece in pieces(source, 8):  # zero points are packed down the rows, up to 8 to a word
+            assert isinstance(piece, QTensor)
+            piece = _without_zero_scales(piece)
+            yield codes, pack_words(piece.codes, scheme.bits) if packed else piece.codes
+            yield f"{path}.weight_scale", piece.scales
+            if piece.zero_points is not None:
+                yield f"{path}.weight_zero_point", pack_words(piece.zero_points.T, scheme.bits).T
+
+    return Group(tensors, values)

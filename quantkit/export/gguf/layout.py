@@ -1,0 +1,136 @@
+"""A network in llama.cpp's terms: tensor names, order of rows and settings. Writing and reading share it."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantkit import nn
+from quantkit.architectures import Config
+from quantkit.architectures.build import Built
+from quantkit.architectures.llama import LlamaConfig
+from quantkit.backends.specs import AttentionSpec
+from quantkit.base.errors import InputError, brief
+
+ROPE_FACTORS = "rope_freqs.weight"
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
+
+_OUTER = {
+    "embed_tokens": "token_embd", "norm": "output_norm",
+    "wte": "token_embd", "wpe": "position_embd", "ln_f": "output_norm",
+}  # fmt: skip
+_IN_BLOCK = {
+    "input_layernorm": "attn_norm", "q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_output",
+    "q_norm": "attn_q_norm", "k_norm": "attn_k_norm", "post_attention_layernorm": "ffn_norm",
+    "gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down",
+    "ln_1": "attn_norm", "c_attn": "attn_qkv", "attn.c_proj": "attn_output",
+    "ln_2": "ffn_norm", "c_fc": "ffn_up", "mlp.c_proj": "ffn_down",
+}  # fmt: skip
+_BLOCK_NUMBER = re.compile(r"\b(?:layers|h)\.(\d+)\.")
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    built: Built
+    architecture: str
+    attention: AttentionSpec
+    settings: dict[str, Any]  # by key, less the architecture's prefix
+    rope_factors: np.ndarray | None = None  # what each rotary frequency is divided by
+
+    def name_of(self, path: str, module: nn.Module | None = None) -> str:
+        """A layer's name, less ".weight" or ".bias", from the stored name of its weight."""
+        if module is self.built.network.head:
+            return "output"
+        parts = [part for part in path.split(".")[:-1] if not part.endswith(("module", "_orig_mod"))]
+        if block := _BLOCK_NUMBER.search(".".join(parts)):
+            return f"blk.{block[1]}.{_IN_BLOCK.get(parts[-1]) or _IN_BLOCK['.'.join(parts[-2:])]}"
+        return _OUTER.get(parts[-1], "token_embd")  # a tied table may be stored under the head's name
+
+    def row_order(self, name: str) -> np.ndarray | None:
+        """Within each head, the row of ours that each of its rows is. Its Llama turns neighbours, not halves."""
+        if self.architecture != "llama" or not name.endswith((".attn_q", ".attn_k")):
+            return None
+        return np.arange(self.attention.head_dim).reshape(2, -1).T.ravel()
+
+
+def reordered(rows: np.ndarray, order: np.ndarray | None) -> np.ndarray:
+    """Whole heads of rows, each put in `order`."""
+    return rows if order is None else rows.reshape(-1, len(order), *rows.shape[1:])[:, order].reshape(rows.shape)
+
+
+def layout_of(built: Built) -> Layout:
+    """Refuses a model that llama.cpp would load and then run differently."""
+    config = Config(built.checkpoint.config or {}, built.folder, str(built.folder / "config.json"))
+    architecture = ARCHITECTURES[config.choice("model_type", ARCHITECTURES)]
+    specs = [module.spec for module in built.network.modules() if isinstance(module, nn.Attention)]
+    spec, traits = specs[0], built.network.traits
+    # Its forms of these families have no sliding window, so they serve only as far as the window reaches.
+    context = min(length for length in (traits.max_tokens, *(each.window for each in specs)) if length)
+    _require(config, all(math.isclose(each.scale, spec.head_dim**-0.5) for each in specs), "another attention scale")
+    settings = {"block_count": len(specs), "context_length": context, "attention.head_count": spec.heads}
+    if architecture == "gpt2":
+        return Layout(built, architecture, spec, settings | _gpt2(config, spec))
+    rotation, factors = _rotation(config, architecture, spec)
+    return Layout(built, architecture, spec, settings | _llama(config, architecture) | rotation, factors)
+
+
+def _require(config: Config, holds: bool, feature: str) -> None:
+    if not holds:
+        kind = brief(config.get("model_type"))
+        raise InputError(f"{config.where}: llama.cpp cannot run a {kind} model with {feature}, so GGUF cannot hold it.")
+
+
+def _gpt2(config: Config, spec: AttentionSpec) -> dict[str, Any]:
+    activation, width = config.activation("activation_function", "gelu_new"), spec.heads * spec.head_dim
+    _require(config, activation == "gelu_tanh", f"the activation {activation}")
+    return {
+        "embedding_length": width,
+        "feed_forward_length": config.count("n_inner", 4 * width),
+        "attention.layer_norm_epsilon": config.number("layer_norm_epsilon", 1e-5),
+    }
+
+
+def _llama(config: Config, architecture: str) -> dict[str, Any]:
+    c = LlamaConfig.read(config)
+    _require(config, c.activation == "silu", f"the activation {c.activation}")
+    _require(config, architecture != "qwen2" or c.heads * c.head_dim == c.width, "a head_dim of its own")
+    _require(config, architecture == "llama" or not c.output_bias, "attention_bias")
+    return {
+        "vocab_size": c.vocabulary,
+        "embedding_length": c.width,
+        "feed_forward_length": c.hidden,
+        "attention.head_count_kv": c.kv_heads,
+        "attention.key_length": c.head_dim,
+        "attention.value_length": c.head_dim,
+        "attention.layer_norm_rms_epsilon": c.eps,
+        "rope.dimension_count": c.head_dim,
+    }
+
+
+def _rotation(config: Config, architecture: str, spec: AttentionSpec) -> tuple[dict[str, Any], np.ndarray | None]:
+    assert spec.rotary is not None
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    theta = rope.number(
+        "rope_theta", config.section("rope_parameters").get("rope_theta", config.get("rope_theta", 1e4))
+    )
+    settings: dict[str, Any] = {"rope.freq_base": theta}
+    if kind in ("default", "dynamic"):
+        return settings, None
+    positions = config.get("original_max_position_embeddings", config.get("max_position_embeddings"))
+    usual_ramp = (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1, rope.get("truncate", True)) == (32, 1, True)
+    gain, factors = spec.rotary.gain, None
+    if kind == "linear" or (kind == "yarn" and usual_ramp and rope.get("factor", 0) >= 1):
+        settings |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.number("factor")}
+        if kind == "yarn":
+            settings["rope.scaling.original_context_length"] = rope.count("original_max_position_embeddings", positions)
+            gain /= 1 + 0.1 * math.log(rope.number("factor"))  # which llama.cpp applies by itself
+    else:
+        _require(config, architecture == "llama", f"this {kind} rotary scaling")
+        plain = theta ** -(np.arange(0, spec.head_dim, 2) / spec.head_dim)
+        factors = (plain / spec.rotary.frequencies).astype(np.float32)
+    return settings | ({} if math.isclose(gain, 1) else {"rope.scaling.attn_factor": gain}), factors

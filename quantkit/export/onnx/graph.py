@@ -1,0 +1,117 @@
+"""A list of ONNX nodes under construction. A value is its name, and asking twice for one gives the same name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from quantkit.export.onnx.files import onnx_package
+
+Operand = str | int | float | list[int] | np.ndarray | np.generic
+"""A value's name, or a constant. Python's integers are int64, and its floats float32."""
+
+FLOAT, UINT8, INT32, INT64, BOOL = 1, 2, 6, 7, 9  # ONNX's numbers for these types
+TO_END = np.iinfo(np.int64).max
+_CONTRIBUTED = ("MatMulNBits", "MatMulIntegerToFloat")
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    inputs: tuple[str, ...]
+    attributes: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One side of an If."""
+
+    nodes: tuple[tuple[Node, str], ...]
+    result: str
+
+
+class Graph:
+    """Weights go to `store` at once, so that they need not stay in memory. Small constants wait for `finished`."""
+
+    def __init__(self, store: Callable[[str, np.ndarray], None]) -> None:
+        self.nodes: dict[Node, str] = {}
+        self._store = store
+        self._constants: dict[str, np.ndarray] = {}
+        self._weights: dict[str, int] = {}
+        self._count = 0
+
+    def restart(self) -> dict[Node, str]:
+        """Take the nodes so far. Weights and constants stay."""
+        nodes, self.nodes, self._count = self.nodes, {}, 0
+        return nodes
+
+    def weight(self, name: str, array: np.ndarray) -> str:
+        uses = self._weights[name] = self._weights.get(name, 0) + 1
+        name += f".{uses}" * (uses > 1)
+        self._store(name, array)
+        return name
+
+    def constant(self, value: Operand) -> str:
+        if isinstance(value, str):
+            return value
+        array = np.asarray(value, np.float32 if type(value) is float else getattr(value, "dtype", np.int64))
+        name = "constant_" + xxhash.xxh3_64_hexdigest(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        self._constants.setdefault(name, array)
+        return name
+
+    def __call__(self, op: str, *inputs: Operand, **attributes: Any) -> str:
+        """The output of one node. An empty name leaves an optional input out."""
+        names = list(map(self.constant, inputs))
+        while not names[-1]:  # ONNX Runtime crashes on some of these
+            names.pop()
+        node = Node(op, tuple(names), tuple(sorted(attributes.items())))
+        if node not in self.nodes:
+            self._count += 1
+            self.nodes[node] = f"{op}_{self._count}"
+        return self.nodes[node]
+
+    def choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
+        """An If over two float results."""
+        return self("If", condition, then_branch=self._branch(then), else_branch=self._branch(otherwise))
+
+    def _branch(self, build: Callable[[], str]) -> Branch:
+        outer, self.nodes = self.nodes, {}
+        result = build()
+        inner, self.nodes = self.nodes, outer
+        return Branch(tuple(inner.items()), result)
+
+    def finished(self, nodes: dict[Node, str], result: str, output: str) -> list[Any]:
+        """The NodeProtos that `result` needs, with it named `output`. Their constants are stored."""
+        needed, kept = {result}, [(Node("Identity", (result,), ()), output)]
+        for node, name in reversed(nodes.items()):
+            if name in needed:
+                kept.append((node, name))
+                needed.update(_operands(node))
+        for name in sorted(needed & self._constants.keys()):
+            self._store(name, self._constants[name])
+        return [_proto(*item) for item in reversed(kept)]
+
+
+def _operands(node: Node) -> Iterator[str]:
+    yield from node.inputs
+    for _, value in node.attributes:
+        for inner, _ in value.nodes if isinstance(value, Branch) else ():
+            yield from _operands(inner)
+
+
+def _proto(node: Node, name: str) -> Any:
+    helper = onnx_package().helper
+
+    def attribute(value: Any) -> Any:
+        if not isinstance(value, Branch):
+            return value
+        result = helper.make_tensor_value_info(value.result, FLOAT, None)
+        return helper.make_graph([_proto(*item) for item in value.nodes], value.result, [], [result])
+
+    attributes = {key: attribute(value) for key, value in node.attributes}
+    domain = "com.microsoft" if node.op in _CONTRIBUTED else None
+    return helper.make_node(node.op, node.inputs, [name], name, domain=domain, **attributes)

@@ -1,0 +1,107 @@
+"""Convolutions and poolings over NHWC images.
+
+An int8 convolution is a product over its windows. QLinearConv would round the outputs too, which `eval` does not.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.backends.specs import ConvSpec, PoolSpec
+from quantkit.export.onnx.graph import FLOAT, TO_END, Graph
+from quantkit.export.onnx.products import BlockProduct, ChannelProduct, round_inputs, with_bias
+from quantkit.export.onnx.storage import StoredWeight, transformed
+from quantkit.quant import QTensor
+from quantkit.quant.scheme import Shape
+
+TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
+_IMAGE = [1, 2, 3]
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    spec: ConvSpec  # with no values behind its weight
+    kernel: ChannelProduct | BlockProduct | StoredWeight
+    bias: str
+    extra_channels: int = 0  # zeros that fill each pixel's last block
+
+    @classmethod
+    def of(cls, g: Graph, spec: ConvSpec, bias: str) -> Convolution:
+        weight, plan, path = spec.weight, spec.plan, spec.path or "conv"
+        bare = _without_values(spec)
+        if not isinstance(weight, QTensor) or plan.activations == "float" or spec.groups > 1:
+            return cls(bare, StoredWeight.of(g, path, weight), bias)
+        if not spec.blocked:
+            return cls(bare, ChannelProduct.of(g, path, _as_matrix(weight, 0, math.prod(weight.shape[1:])), plan), bias)
+        size = weight.scheme.block_size
+        extra = -weight.shape[1] % size
+        return cls(bare, BlockProduct.of(g, path, _as_matrix(weight, extra, size), plan), bias, extra)
+
+    def __call__(self, g: Graph, x: str) -> str:
+        spec, kernel = self.spec, self.kernel
+        x = transformed(g, x, spec.plan)
+        if isinstance(kernel, StoredWeight):
+            return self._in_float(g, x, kernel)
+        if isinstance(kernel, BlockProduct):
+            return kernel(g, self._windows(g, self._padded(g, x, 0.0)), self.bias)
+        if spec.plan.affine and spec.plan.scale is None:  # each image has a code of its own for zero
+            rounded = round_inputs(g, self._padded(g, x, 0.0), spec.plan, _IMAGE)
+            codes = rounded.codes
+        else:
+            rounded = round_inputs(g, x, spec.plan, _IMAGE)
+            codes = self._padded(g, rounded.codes, rounded.zero_point)
+        return kernel(g, rounded._replace(codes=self._windows(g, codes)), self.bias)
+
+    def _padded(self, g: Graph, x: str, fill: float | np.uint8) -> str:
+        top, bottom, left, right = self.spec.padding
+        pads = [0, top, left, 0, 0, bottom, right, self.extra_channels]
+        return g("Pad", x, pads, fill) if any(pads) else x
+
+    def _windows(self, g: Graph, x: str) -> str:
+        """Each output pixel's inputs side by side, in the order row, column, channel."""
+        for axis in (2, 1):
+            size = self.spec.weight.shape[1 + axis]
+            stride, dilation = self.spec.stride[axis - 1], self.spec.dilation[axis - 1]
+            if size > 1 or stride > 1:
+                spans = [(tap * dilation, (tap + 1 - size) * dilation or TO_END) for tap in range(size)]
+                taps = [g("Slice", x, [start], [end], [axis], [stride]) for start, end in spans]
+                x = g("Concat", *taps, axis=3) if size > 1 else taps[0]
+        return x
+
+    def _in_float(self, g: Graph, x: str, kernel: StoredWeight) -> str:
+        spec = self.spec
+        if spec.plan.activations != "float":  # a grouped one: the values that the codes stand for
+            rounded = round_inputs(g, x, spec.plan, _IMAGE)
+            offset = rounded.least or -float(rounded.zero_point)
+            x = g("Mul", g("Add", g("Cast", rounded.codes, to=FLOAT), offset), rounded.scale)
+        top, bottom, left, right = spec.padding
+        window = {"strides": spec.stride, "dilations": spec.dilation, "pads": (top, left, bottom, right)}
+        y = g("Conv", g("Transpose", x, perm=TO_NCHW), kernel.floats(g), group=spec.groups, **window)
+        return with_bias(g, g("Transpose", y, perm=TO_NHWC), self.bias)
+
+
+def _without_values(spec: ConvSpec) -> ConvSpec:
+    bare = object.__new__(ConvSpec)
+    vars(bare).update(vars(spec), weight=np.broadcast_to(np.float32(0), spec.weight.shape))
+    return bare
+
+
+def _as_matrix(kernel: QTensor, extra_channels: int, block: int) -> QTensor:
+    def flat(array: np.ndarray, extra: int = 0) -> np.ndarray:
+        return np.pad(array, ((0, 0), (0, extra), (0, 0), (0, 0))).transpose(TO_NHWC).reshape(len(array), -1)
+
+    points = None if kernel.zero_points is None else flat(kernel.zero_points)
+    return QTensor(flat(kernel.codes, extra_channels), flat(kernel.scales), points, kernel.scheme, (1, block))
+
+
+def pool_pixels(g: Graph, x: str, spec: PoolSpec) -> str:
+    if spec.kernel is None:
+        return g("ReduceMax" if spec.kind == "max" else "ReduceMean", x, [1, 2])
+    window: dict[str, Shape | int] = {"kernel_shape": spec.kernel, "strides": spec.stride, "pads": 2 * spec.padding}
+    if spec.kind == "average":
+        window["count_include_pad"] = 1
+    y = g("MaxPool" if spec.kind == "max" else "AveragePool", g("Transpose", x, perm=TO_NCHW), **window)
+    return g("Transpose", y, perm=TO_NHWC)

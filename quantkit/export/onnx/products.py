@@ -1,0 +1,155 @@
+"""quantkit's products on the operators that ONNX Runtime runs in int8."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from quantkit.export.capacity import ONNX_BLOCKS
+from quantkit.export.onnx.graph import FLOAT, INT32, UINT8, Graph, Operand
+from quantkit.export.onnx.storage import StoredWeight
+from quantkit.quant import InputPlan, QTensor
+from quantkit.quant.matrices import Weight
+
+_TINY = float(np.finfo(np.float32).tiny)
+_MIDDLE = np.uint8(128)
+_FLOAT_INPUTS, _INT8_INPUTS = 1, 4  # MatMulNBits' accuracy levels
+
+
+class Rounded(NamedTuple):
+    """Inputs as uint8 codes. Each stands for (code - zero_point + least) * scale."""
+
+    codes: str
+    zero_point: np.uint8
+    scale: str | float  # one for each token or image, or a static one
+    least: str | None = None
+
+
+def round_inputs(g: Graph, x: str, plan: InputPlan, axes: list[int]) -> Rounded:
+    """As the reference backend's `round_inputs`, with a dynamic scale taken over `axes`."""
+    if plan.scale is not None:
+        zero = np.uint8(plan.zero_point + 128)
+        codes = g("QuantizeLinear", x, max(plan.scale, _TINY), zero)
+        return Rounded(codes if plan.affine else g("Clip", codes, np.uint8(1)), zero, plan.scale)
+    low, high = g("ReduceMin", x, axes), g("ReduceMax", x, axes)
+    if not plan.affine:
+        scale = g("Max", g("Div", g("Max", g("Neg", low), high), 127.0), _TINY)
+        return Rounded(g("QuantizeLinear", g("Mul", x, g("Reciprocal", scale)), 1.0, _MIDDLE), _MIDDLE, scale)
+    low = g("Min", low, 0.0)
+    scale = g("Max", g("Div", g("Sub", g("Max", high, 0.0), low), 255.0), _TINY)
+    inverse, zero = g("Reciprocal", scale), np.uint8(0)
+    least = g("Round", g("Mul", low, inverse))
+    return Rounded(g("QuantizeLinear", g("Sub", g("Mul", x, inverse), least), 1.0, zero), zero, scale, least)
+
+
+def sums_are_exact(g: Graph) -> str:
+    """Whether this CPU multiplies uint8 by int8 without saturating, which x86 without VNNI does not.
+
+    It is a constant, so ONNX Runtime finds it once, as it loads, and keeps one side of each If that asks.
+    """
+    size = 16
+    sums = g("MatMulInteger", np.full((size, size), 255, np.uint8), np.full((size, size), 127, np.int8))
+    return g("Equal", g("ReduceMin", sums, keepdims=0), np.int32(size * 255 * 127))
+
+
+def with_bias(g: Graph, y: str, bias: str) -> str:
+    return g("Add", y, bias) if bias else y
+
+
+@dataclass(frozen=True)
+class ChannelProduct:
+    """Rounded inputs by a matrix with one scale for each output."""
+
+    matrix: StoredWeight  # as [in, out]
+    totals: str  # each output's sum of weights, which an offset of the inputs multiplies
+
+    @classmethod
+    def of(cls, g: Graph, path: str, weight: QTensor, plan: InputPlan) -> ChannelProduct:
+        totals = ""
+        if plan.affine and plan.scale is None:
+            sums = weight.codes.sum(axis=1, keepdims=True, dtype=np.int64)
+            if weight.zero_points is not None:
+                sums -= weight.zero_points.astype(np.int64) * weight.shape[1]
+            totals = g.weight(f"{path}.totals", (sums.astype(np.float32) * weight.scales).ravel())
+        return cls(StoredWeight.of(g, path, weight.transpose()), totals)
+
+    def __call__(self, g: Graph, x: Rounded, bias: str) -> str:
+        codes = self.matrix.int8(g)
+        scales = g("Reshape", g("Cast", self.matrix.scales, to=FLOAT), [-1])
+        points = g("Reshape", self.matrix.zero_points, [-1]) if self.matrix.zero_points else np.int8(0)
+        static = isinstance(x.scale, float)
+
+        def product(retyped: Callable[[Operand], Operand]) -> str:
+            scale, added = (x.scale, bias) if static else (1.0, "")
+            operands = (x.codes, retyped(codes), scale, scales, x.zero_point, retyped(points), added)
+            return g("MatMulIntegerToFloat", *operands)
+
+        def unsigned(signed: Operand) -> str:
+            return g("Cast", g("Add", g("Cast", signed, to=INT32), np.int32(128)), to=UINT8)
+
+        # Signed weights are the fast ones, and unsigned ones are exact everywhere.
+        y = g.choose(sums_are_exact(g), lambda: product(lambda signed: signed), lambda: product(unsigned))
+        if static:
+            return y
+        if x.least is not None:
+            y = g("Add", y, g("Mul", x.least, self.totals))
+        return with_bias(g, g("Mul", y, x.scale), bias)
+
+
+@dataclass(frozen=True)
+class BlockProduct:
+    """Float inputs by a matrix in blocks. MatMulNBits rounds each block of inputs itself."""
+
+    operands: tuple[str, str, str]
+    attributes: dict[str, int]
+
+    @classmethod
+    def of(cls, g: Graph, path: str, weight: QTensor, plan: InputPlan) -> BlockProduct:
+        (outputs, inputs), bits, size = weight.shape, weight.scheme.bits, weight.scheme.block_size
+        codes = _unsigned(np.pad(weight.codes, ((0, 0), (0, -inputs % size))), bits)
+        points = weight.zero_points
+        operands = (
+            g.weight(f"{path}.codes", codes.reshape(outputs, -1, size * bits // 8)),
+            g.weight(f"{path}.scales", weight.scales),
+            "" if points is None else g.weight(f"{path}.zero_points", _unsigned(points, bits)),
+        )
+        level = _FLOAT_INPUTS if plan.activations == "float" else _INT8_INPUTS
+        return cls(operands, {"K": inputs, "N": outputs, "bits": bits, "block_size": size, "accuracy_level": level})
+
+    def __call__(self, g: Graph, x: str, bias: str) -> str:
+        codes, scales, points = self.operands
+        return with_bias(g, g("MatMulNBits", x, codes, g("Cast", scales, to=FLOAT), points, **self.attributes), bias)
+
+
+def _unsigned(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Each plus half its range. At 4 bits neighbours share a byte, the earlier in the low half."""
+    shifted = codes.view(np.uint8) + np.uint8(2 ** (bits - 1))
+    if bits == 8:
+        return shifted
+    shifted = np.pad(shifted, ((0, 0), (0, shifted.shape[1] % 2)))
+    return shifted[:, ::2] | (shifted[:, 1::2] << 4)
+
+
+@dataclass(frozen=True)
+class FloatProduct:
+    matrix: StoredWeight  # as [in, out]
+
+    def __call__(self, g: Graph, x: str, bias: str) -> str:
+        return with_bias(g, g("MatMul", x, self.matrix.floats(g)), bias)
+
+
+Product = ChannelProduct | BlockProduct | FloatProduct
+
+
+def product_for(g: Graph, path: str, weight: Weight, plan: InputPlan) -> Product:
+    """For a matrix of [out, in]."""
+    if isinstance(weight, QTensor):
+        scheme = weight.scheme
+        if scheme.granularity == "block" and scheme.block_size in ONNX_BLOCKS:
+            return BlockProduct.of(g, path, weight, plan)
+        if plan.activations != "float":
+            return ChannelProduct.of(g, path, weight, plan)
+    return FloatProduct(StoredWeight.of(g, path, weight.transpose()))

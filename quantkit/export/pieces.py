@@ -1,0 +1,64 @@
+"""Reading a stored tensor a few rows at a time, so that an export's memory does not follow a tensor's size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from quantkit.checkpoint.format import Quantized
+from quantkit.checkpoint.stored import Stored
+from quantkit.checkpoint.streaming import PIECE_ELEMENTS
+from quantkit.quant import QTensor
+from quantkit.quant.matrices import Weight, per_output, restored
+from quantkit.quant.packing import unpack_codes
+from quantkit.quant.sources import Source
+
+_COPIES = 5
+
+
+def pieces(source: Source, multiple: int = 1) -> Iterator[Weight]:
+    """Consecutive runs of rows, each a `multiple` of rows long. A quantized run has scales of its own for each row."""
+    if not isinstance(source, Stored | Quantized) or not source.shape or 0 in source.shape:
+        whole = source.load()
+        yield per_output(whole) if isinstance(whole, QTensor) else whole
+        return
+    count = source.shape[0]
+    step = max(PIECE_ELEMENTS // math.prod(source.shape[1:]) // multiple, 1) * multiple
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        yield _rows(source, start, stop) if isinstance(source, Stored) else _quantized_rows(source, start, stop)
+
+
+def float_pieces(source: Source) -> Iterator[np.ndarray]:
+    """The same with each quantized run as float32, its input transforms undone."""
+    axis = source.description.input_axis if isinstance(source, Quantized) else 1
+    # A transform along the first axis mixes rows, so it takes them all.
+    for piece in pieces(source, source.shape[0] if axis == 0 and source.plan.transforms else 1):
+        yield restored(piece, source.plan, axis) if isinstance(piece, QTensor) else piece
+
+
+def _rows(tensor: Stored, start: int, stop: int) -> np.ndarray:
+    return tensor.read(start * math.prod(tensor.shape[1:]), (stop - start, *tensor.shape[1:]))
+
+
+def _quantized_rows(source: Quantized, start: int, stop: int) -> QTensor:
+    extent, *others = source.description.block_shape
+    owners = np.arange(start, stop) // extent
+
+    def per_row(suffix: str) -> np.ndarray:
+        return _rows(source.parts[suffix], int(owners[0]), int(owners[-1]) + 1)[owners - owners[0]]
+
+    scheme = source.scheme
+    codes = unpack_codes(_rows(source.parts["codes"], start, stop), (stop - start, *source.shape[1:]), scheme.bits)
+    return QTensor(codes, per_row("scales"), per_row("zero_points") if scheme.affine else None, scheme, (1, *others))
+
+
+def working_bytes(source: Stored | Quantized, whole: bool) -> int:
+    """About the most that exporting a tensor holds at once: its codes or floats, and the copies that reorder them."""
+    count = math.prod(source.shape)
+    if isinstance(source, Quantized) and source.description.input_axis == 0:
+        return _COPIES * 4 * count
+    in_pieces = _COPIES * 4 * min(count, max(PIECE_ELEMENTS, math.prod(source.shape[1:])))
+    return max(in_pieces, _COPIES * count * (1 if source.scheme else 4)) if whole else in_pieces

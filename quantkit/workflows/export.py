@@ -1,0 +1,125 @@
+"""`quantkit export`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from quantkit.architectures.build import build
+from quantkit.architectures.registry import Factory
+from quantkit.base import atomic
+from quantkit.base.errors import InputError, check_choice
+from quantkit.base.units import format_size, parse_size
+from quantkit.checkpoint import Checkpoint, open_checkpoint
+from quantkit.checkpoint.origin import find_float
+from quantkit.execution import resolve_threads
+from quantkit.execution.machine import resident_memory
+from quantkit.export.capacity import CAPACITIES
+from quantkit.export.compressed.writer import write_compressed
+from quantkit.export.floats import FLOAT_TYPES, write_floats
+from quantkit.export.folder import is_exported_safetensors
+from quantkit.export.gguf.container import is_exported_gguf
+from quantkit.export.gguf.writer import GgufExport
+from quantkit.export.onnx.files import is_exported_onnx
+from quantkit.export.onnx.writer import OnnxExport
+from quantkit.export.pieces import working_bytes
+from quantkit.export.refusal import check_fit
+from quantkit.workflows.outputs import the_quantized_model
+
+FORMATS = ("float", *CAPACITIES)
+_SUFFIXES = {".safetensors": "float", ".gguf": "gguf", ".onnx": "onnx"}
+_OWN_FILE = {"float": is_exported_safetensors, "gguf": is_exported_gguf, "onnx": is_exported_onnx}
+
+
+def export_model(
+    model: str | Path | None = None,
+    *,
+    format: str,
+    output: str | Path,
+    force: bool = False,
+    dtype: str | None = None,
+    data: str | Path | None = None,
+    revision: str | None = None,
+    config: str | Path | None = None,
+    architecture: str | Factory | None = None,
+    threads: int | None = None,
+    max_memory: str | int | None = None,
+) -> Path:
+    """Write a quantized model in another format, with its codes and scales unchanged, and return the path written."""
+    check_choice("format", format, FORMATS)
+    if dtype is not None:
+        check_choice("dtype", dtype, FLOAT_TYPES)
+        if format != "float":
+            raise InputError(f"--dtype is for --format float. {format} takes the codes and scales as they are.")
+    if data is not None and format != "onnx":
+        raise InputError("--data is for --format onnx, where it shows the shape of a model's arrays.")
+    threads, path = resolve_threads(threads), Path(output).expanduser()
+    lone = _is_lone(format, path)
+    checkpoint = _open(model, revision, config, needs_config=format != "float")
+    folder = checkpoint.location.folder
+    atomic.check_output(path, [*checkpoint.files, *filter(None, [folder])], force, _OWN_FILE[format] if lone else None)
+    write = _writer(checkpoint, format, dtype or "f32", architecture, lone, data)
+    if max_memory is not None:
+        _check_memory(checkpoint, parse_size(max_memory), whole_layers=format == "onnx")
+    checkpoint.verify(threads)
+    with (atomic.staged_file if lone else atomic.staged_folder)(path) as staged:
+        write(staged)
+    return path
+
+
+def _is_lone(format: str, output: Path) -> bool:
+    """Whether the output is one file, and not a folder."""
+    meant = _SUFFIXES.get(output.suffix.lower())
+    if meant not in (None, format):
+        raise InputError(f"{output}: this name is for --format {meant}, not {format}. Choose another with -o.")
+    return meant is not None or format == "gguf"
+
+
+def _open(model: str | Path | None, revision: str | None, config: str | Path | None, needs_config: bool) -> Checkpoint:
+    checkpoint = open_checkpoint(the_quantized_model(model), revision, config)
+    location, record = checkpoint.location, checkpoint.record
+    if record is None:
+        raise InputError(
+            f"{location.weights}: not quantized by quantkit. Run `quantkit quantize` on the float model, "
+            "and export what that writes."
+        )
+    if needs_config and location.folder is None and record.files:  # a lone file that has moved from its config
+        try:
+            checkpoint = checkpoint.with_folder(find_float(checkpoint).location.folder)
+        except InputError:
+            raise InputError(f"{location.weights}: its config is not to be found. Name it with --config.") from None
+    if config is None and (changed := checkpoint.changed_sidecar()):
+        folder = checkpoint.location.folder
+        raise InputError(f"{folder}: {changed} is missing, damaged or edited. Restore it, or quantize again.")
+    return checkpoint
+
+
+def _writer(
+    checkpoint: Checkpoint,
+    format: str,
+    dtype: str,
+    architecture: str | Factory | None,
+    lone: bool,
+    data: str | Path | None,
+) -> Callable[[Path], None]:
+    """What fills the staged output. Whatever does not fit is refused here, before any matrix is read."""
+    if format == "float":
+        return partial(write_floats, checkpoint, dtype=dtype)
+    if architecture is not None and format != "onnx":
+        raise InputError(f"{format} holds {CAPACITIES[format].holds}. A model of your own goes to onnx or float.")
+    built = build(checkpoint, architecture)
+    check_fit(built, CAPACITIES[format])
+    if format == "compressed-tensors":
+        return partial(write_compressed, built)
+    return GgufExport(built).write if format == "gguf" else OnnxExport(built, lone, data).write
+
+
+def _check_memory(checkpoint: Checkpoint, limit: int, whole_layers: bool) -> None:
+    """Export always streams, so a limit changes nothing of how it works: it is met, or refused."""
+    needed = resident_memory() + max(working_bytes(source, whole_layers) for source in checkpoint.tensors.values())
+    if needed > limit:
+        raise InputError(
+            f"Even a piece at a time, this export needs about {format_size(needed)}, "
+            f"and there is {format_size(limit)}. Raise --max-memory."
+        )
