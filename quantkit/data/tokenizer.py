@@ -23,6 +23,10 @@ _WORD_END = re.compile(r"(?<=\S)(?= \w)|(?<=\S\n)(?=\w)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt", "merges.txt"))
+
+
 def load_tokenizer(folder: Path) -> Tokenizer:
     """From tokenizer.json, with its stored truncation and padding off; or vocab.txt; or vocab.json and merges.txt."""
     return Tokenizer(Path(folder))

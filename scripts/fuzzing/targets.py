@@ -24,7 +24,6 @@ from quantkit.evaluation.baseline import Baseline
 from quantkit.evaluation.intervals import Estimate
 from quantkit.export.gguf.container import read_container
 from quantkit.quant.recipe import resolve_recipe
-from quantkit.workflows.export import export
 from support import tiny, tiny_tokenizers
 
 _SMALL = {"num_hidden_layers": 1}
@@ -105,7 +104,7 @@ def qtensor(folder: Path) -> Target:
 
 def gguf(folder: Path) -> Target:
     model = quantkit.quantize(tiny.write_model("llama", folder / "float", **_SMALL), folder / "int8", threads=1)
-    export(model, format="gguf", output=folder / "a.gguf")
+    quantkit.export_model(model, format="gguf", output=folder / "a.gguf")
     return Target(_existing(folder / "a.gguf"), read_container, mutations.of_bytes)
 
 

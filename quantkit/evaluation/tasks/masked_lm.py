@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.base.errors import InputError
-from quantkit.data import Inputs, load_tokenizer
+from quantkit.data import Inputs
 from quantkit.evaluation.tasks.logits import likeliest, softmax
 from quantkit.evaluation.tasks.tokens import TokenTask
 
@@ -16,11 +16,11 @@ class MaskedLM(TokenTask):
     predicts = "word for a masked token"
 
     def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
-        tokenizer = load_tokenizer(self.folder)
+        tokenizer = self.tokenizer
         places = np.flatnonzero(inputs["input_ids"] == tokenizer.special_id("mask"))
         if not places.size:
             mask = tokenizer.special.get("mask_token", "its mask token")
             raise InputError(f"This model fills in hidden words. Put {mask} in the text where one should go.")
-        masks = [likeliest(row, lambda index: self.class_name(index, tokenizer)) for row in softmax(output[places])]
+        masks = [likeliest(row, self.class_name) for row in softmax(output[places])]
         lines = (", ".join(f"{each['label'].strip()} {each['probability']:.1%}" for each in mask) for mask in masks)
         return {"text": "\n".join(lines), "masks": masks}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data import Inputs, Tokenizer, load_tokenizer
+from quantkit.data import Inputs
 from quantkit.evaluation.tasks.logits import softmax
 from quantkit.evaluation.tasks.tokens import TokenTask
 
@@ -14,11 +14,11 @@ from quantkit.evaluation.tasks.tokens import TokenTask
 class TokenClassification(TokenTask):
     predicts = "label for a token"
 
-    def class_name(self, index: int, tokenizer: Tokenizer) -> str:
+    def class_name(self, index: int) -> str:
         return self.label_name(index)
 
     def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
-        tokenizer, ids = load_tokenizer(self.folder), inputs["input_ids"].tolist()
+        tokenizer, ids = self.tokenizer, inputs["input_ids"].tolist()
         frame = tokenizer.frame([])[0]
         tokens: list[dict[str, Any]] = [
             {"token": piece, "label": self.label_name(int(row.argmax())), "probability": row.max()}

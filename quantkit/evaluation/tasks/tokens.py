@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from quantkit.backends import Backend
 from quantkit.backends.protocol import LogitComparison
 from quantkit.data import Sample, Tokenizer, load_tokenizer
+from quantkit.data.tokenizer import has_tokenizer
 from quantkit.evaluation.metrics import Largest, Tally
 from quantkit.evaluation.tasks.base import Outputs, Scores, Task
 from quantkit.evaluation.tasks.logits import agreement_metrics, agreement_tally, compare_rows, kl_spread
@@ -42,7 +44,9 @@ class TokenTask(Task):
         return agreement_tally(compared, counts)
 
     def summarize(self, tally: Tally) -> Scores:
-        metrics, tokenizer = agreement_metrics(tally), load_tokenizer(self.folder)
+        metrics, worst = agreement_metrics(tally), tally["changed"].entries
+        if not has_tokenizer(self.folder):  # An .npz file of ids needs none.
+            worst = []
         return Scores(
             samples=tally["kl"].items,
             original={},
@@ -50,19 +54,23 @@ class TokenTask(Task):
             metrics=metrics,
             sentence=f"picks the float model's {self.predicts} {metrics['top1_agreement'].value:.1%} of the time",
             spread=kl_spread(tally),
-            changed=[self._in_words(entry, tokenizer) for entry in tally["changed"].entries],
+            changed=[self._in_words(entry) for entry in worst],
         )
 
-    def class_name(self, index: int, tokenizer: Tokenizer) -> str:
-        return tokenizer.decode([index], special_tokens=True)
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.folder)
+
+    def class_name(self, index: int) -> str:
+        return self.tokenizer.decode([index], special_tokens=True)
 
     def _positions(self, sample: Sample) -> np.ndarray:
         positions = np.arange(self.lead, len(sample.inputs["input_ids"]))
         return positions if sample.scored is None else positions[sample.scored[self.lead :]]
 
-    def _in_words(self, entry: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-        pieces = tokenizer.pieces(entry["ids"])
-        expected, actual = (self.class_name(top, tokenizer) for top in entry["tops"])
+    def _in_words(self, entry: dict[str, Any]) -> dict[str, Any]:
+        pieces = self.tokenizer.pieces(entry["ids"])
+        expected, actual = map(self.class_name, entry["tops"])
         return {
             "change": entry["change"],
             "kind": "text",
