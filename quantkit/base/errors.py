@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 
+FAILED_REQUIREMENT, BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 1, 2, 3, 130
+
 
 class QuantkitError(Exception):
     """A failure that is not the input's fault, such as a lost cluster. Exit status 3."""
@@ -21,6 +23,18 @@ class InputError(QuantkitError, ValueError):
 
 class QuantkitWarning(UserWarning):
     """Something that the user should know about a result that still stands."""
+
+
+def explain(error: Exception) -> tuple[str, int]:
+    """A one-line message, and the exit status."""
+    if isinstance(error, QuantkitError):
+        return str(error), BAD_INPUT if isinstance(error, InputError) else OTHER_FAILURE
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try --max-memory, or a smaller --batch-size.", OTHER_FAILURE
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror or error}.", BAD_INPUT if error.filename else OTHER_FAILURE
+    return f"{type(error).__name__}: {error} (a fault in quantkit; --debug shows where)", OTHER_FAILURE
 
 
 _heard: ContextVar[tuple[list[str], ...]] = ContextVar("warnings", default=())

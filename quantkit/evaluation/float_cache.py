@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import io
 import os
-import sys
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +24,7 @@ _DEFAULT_SIZE = "2GB"
 _SUFFIX = ".qkfloat"
 _DIGEST_BYTES = 16
 _COMPUTING_PACKAGES = ("architectures", "nn", "backends")
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".txt", ".tsv")
 
 
 def cache_folder() -> Path:
@@ -34,11 +35,12 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _code_digest() -> str:
-    """Of the code that computes an output, so that no upgrade or edit is ever served an old one."""
+def code_digest(*packages: str) -> str:
+    """Of these packages, or of all, and the native kernels, so that no upgrade or edit is served an old result."""
     root = Path(__file__).parents[1]
-    files = sorted(path for package in _COMPUTING_PACKAGES for path in (root / package).rglob("*.py"))
-    extension = getattr(sys.modules.get("quantkit._native"), "__file__", None)
+    found = (path for package in packages or [""] for path in (root / package).rglob("*"))
+    files = sorted(path for path in found if path.suffix in _SOURCE_SUFFIXES)
+    extension = getattr(importlib.util.find_spec("quantkit._native"), "origin", None)
     digest = xxhash.xxh3_128(np.__version__.encode())
     for path in [*files, *map(Path, filter(None, [extension]))]:
         digest.update(path.read_bytes())
@@ -131,7 +133,7 @@ class CachedRunner:
         self.runner.rest()
 
     def _key(self, ops: Backend, inputs: Inputs) -> str:
-        digest = xxhash.xxh3_128(f"{self.model} {_code_digest()} {ops.name} {ops.kernels}".encode())
+        digest = xxhash.xxh3_128(f"{self.model} {code_digest(*_COMPUTING_PACKAGES)} {ops.name} {ops.kernels}".encode())
         for name, array in sorted(inputs.items()):
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
             digest.update(array.tobytes())

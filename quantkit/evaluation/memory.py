@@ -61,7 +61,13 @@ def _working_bytes(network: Architecture, batch_size: int | None, device: str) -
 def whole_bytes(networks: Sequence[Architecture], batch_size: int | None = None, device: str = "cpu") -> int:
     """What running these networks takes, with all their weights packed."""
     loading = max(map(_loading_bytes, networks))
-    return sum(map(packed_bytes, networks)) + loading + _working_bytes(networks[0], batch_size, device)
+    total = sum(map(packed_bytes, networks)) + loading + _working_bytes(networks[0], batch_size, device)
+    if device != "cuda":
+        return total
+    # A GPU also holds the tables, two larger tiles of logits, and scratch for widened weights.
+    tables = sum(m.source.nbytes for network in networks for m in network.modules() if isinstance(m, nn.Embedding))
+    head = networks[0].head
+    return total + tables + 2**29 + (8 * min(2**28, BATCH_TOKENS["cuda"] * head.outputs) if head else 0)
 
 
 def memory_limit(max_memory: str | int | None) -> int | None:
