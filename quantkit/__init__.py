@@ -16,20 +16,28 @@ if TYPE_CHECKING:
     from quantkit.architectures.model import Model
     from quantkit.evaluation.result import Report
     from quantkit.quant import QTensor, Scheme
+    from quantkit.workflows.batch import BatchReport, batch
     from quantkit.workflows.bench import bench
+    from quantkit.workflows.diagnose import Diagnosis, diagnose
     from quantkit.workflows.evaluate import evaluate
     from quantkit.workflows.export import export_model
     from quantkit.workflows.inspect import info, inspect
     from quantkit.workflows.load import load
     from quantkit.workflows.quantize import quantize
     from quantkit.workflows.run import run
+    from quantkit.workflows.search import SearchResult, search
 
 _HOMES = {
+    "Diagnosis": "workflows.diagnose",
+    "BatchReport": "workflows.batch",
     "Model": "architectures.model",
     "QTensor": "quant",
     "Report": "evaluation.result",
     "Scheme": "quant",
+    "SearchResult": "workflows.search",
+    "batch": "workflows.batch",
     "bench": "workflows.bench",
+    "diagnose": "workflows.diagnose",
     "evaluate": "workflows.evaluate",
     "export_model": "workflows.export",
     "info": "workflows.inspect",
@@ -37,9 +45,12 @@ _HOMES = {
     "load": "workflows.load",
     "quantize": "workflows.quantize",
     "run": "workflows.run",
+    "search": "workflows.search",
 }
 
 __all__ = [
+    "BatchReport",
+    "Diagnosis",
     "InputError",
     "Model",
     "QTensor",
@@ -47,8 +58,11 @@ __all__ = [
     "QuantkitWarning",
     "Report",
     "Scheme",
+    "SearchResult",
     "__version__",
+    "batch",
     "bench",
+    "diagnose",
     "evaluate",
     "export_model",
     "info",
@@ -57,6 +71,7 @@ __all__ = [
     "nn",
     "quantize",
     "run",
+    "search",
 ]
 
 

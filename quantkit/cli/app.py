@@ -13,14 +13,12 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from quantkit.base.errors import InputError, QuantkitError
+from quantkit.base.errors import BAD_INPUT, INTERRUPTED, OTHER_FAILURE, explain
 from quantkit.cli import terminal
 from quantkit.version import __version__
 
 # Each is a module here, with a function `command`.
-COMMANDS = ("quantize", "eval", "export", "inspect", "run", "bench", "info")
-
-FAILED_REQUIREMENT, BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 1, 2, 3, 130
+COMMANDS = ("quantize", "eval", "diagnose", "search", "export", "inspect", "run", "bench", "batch", "info")
 
 
 def _top(
@@ -69,24 +67,17 @@ def run(arguments: Sequence[str]) -> int:
     except Exception as error:
         if "--debug" in arguments:
             traceback.print_exc()
-        message, status = explain(error)
+        message, status = _explain(error)
         terminal.say(f"error: {message}")
         return status
     return 0
 
 
-def explain(error: Exception) -> tuple[str, int]:
+def _explain(error: Exception) -> tuple[str, int]:
     if hasattr(error, "format_message"):  # a usage error, whose class Typer does not export
         message = error.format_message()
         return f"{message}{'' if message.endswith(('.', '?', ')')) else '.'} See --help.", BAD_INPUT
-    if isinstance(error, QuantkitError):
-        return str(error), BAD_INPUT if isinstance(error, InputError) else OTHER_FAILURE
-    if isinstance(error, MemoryError):
-        return "Out of memory. Try --max-memory, or a smaller --batch-size.", OTHER_FAILURE
-    if isinstance(error, OSError):
-        where = f"{error.filename}: " if error.filename else ""
-        return f"{where}{error.strerror or error}.", BAD_INPUT if error.filename else OTHER_FAILURE
-    return f"{type(error).__name__}: {error} (a fault in quantkit; --debug shows where)", OTHER_FAILURE
+    return explain(error)
 
 
 def main() -> NoReturn:

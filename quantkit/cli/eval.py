@@ -9,6 +9,7 @@ from typer import Exit, Option
 from quantkit.cli import flags, terminal
 from quantkit.cli.data_flags import with_data_flags
 
+Cache = Annotated[bool, Option("--cache/--no-cache", help="Reuse and keep the float model's outputs.")]
 Reports = Annotated[
     list[str] | None,
     Option(metavar="FILE", help="Write a report: .json, .md, .xml (JUnit) or .html. May be repeated."),
@@ -28,7 +29,7 @@ def command(
     ] = None,
     report: Reports = None,
     batch_size: flags.BatchSize = None,
-    cache: Annotated[bool, Option("--cache/--no-cache", help="Reuse and keep the float model's outputs.")] = True,
+    cache: Cache = True,
     float_precision: Annotated[
         str, Option(metavar="f32|bf16", help="On a GPU, the type that the float model's linear layers multiply in.")
     ] = "f32",

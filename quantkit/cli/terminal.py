@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +19,7 @@ from quantkit.base.errors import QuantkitWarning
 
 # Control characters, and those that reorder text: from a user's file, they could redraw the screen.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_FIRST_LINE_SECONDS, _LINE_SECONDS = 3.0, 15.0
+_FIRST_LINE_SECONDS, _LINE_SECONDS, _SILENT_SECONDS = 3.0, 15.0, 60.0
 
 
 def harmless(text: str, one_line: bool = False) -> str:
@@ -75,9 +77,13 @@ def _duration(seconds: float) -> str:
 
 
 class _Lines:
-    """For logs: an early estimate, and then a plain line now and then."""
+    """For logs: an early estimate, and then a plain line now and then, also while one long step runs."""
+
+    def __init__(self) -> None:
+        self._spoke = time.monotonic()
 
     def note(self, message: str) -> None:
+        self._spoke = time.monotonic()
         say(message)
 
     def track(self, label: str, total: float | None) -> AbstractContextManager[progress.Advance]:
@@ -86,25 +92,36 @@ class _Lines:
     @contextmanager
     def _lines(self, label: str, total: float | None) -> Iterator[progress.Advance]:
         start, due, done = time.monotonic(), _FIRST_LINE_SECONDS, 0.0
+        ended = threading.Event()
 
         def advance(amount: float) -> None:
             nonlocal due, done
             done, elapsed = done + amount, time.monotonic() - start
-            if elapsed < due or done <= 0 or done == total:
+            if elapsed < due or done <= 0 or (total and math.isclose(done, total)):
                 return
             due = elapsed + _LINE_SECONDS
             if total and done < total:
-                say(f"{label}: {done / total:.0%}, about {_duration(elapsed * (total - done) / done)} left")
+                self.note(f"{label}: {done / total:.0%}, about {_duration(elapsed * (total - done) / done)} left")
             else:
-                say(f"{label}: {done:,.0f} done in {_duration(elapsed)}")
+                self.note(f"{label}: {done:,.0f} done in {_duration(elapsed)}")
 
-        yield advance
+        def break_silence() -> None:  # for which CI systems cancel a job
+            while not ended.wait(_SILENT_SECONDS / 4):
+                if time.monotonic() - self._spoke >= _SILENT_SECONDS:
+                    self.note(f"{label}: still at work after {_duration(time.monotonic() - start)}")
+
+        threading.Thread(target=break_silence, daemon=True).start()
+        try:
+            yield advance
+        finally:
+            ended.set()
 
 
 class _Bars(_Lines):
     """For a terminal: one display, with a bar for each piece of work under way."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._display: Any = None
 
     @contextmanager

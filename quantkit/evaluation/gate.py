@@ -109,13 +109,14 @@ def _doubt(requirement: Requirement, estimate: Estimate, units: int, unit: str) 
         if not unreliable or not requirement.holds(estimate.value):
             return "", None
         return f"{unreliable}; try {_rounded(4 * units):,} {unit}s or more", _rounded(4 * units)
-    # An interval narrows with the root of the data.
-    margin = abs(threshold - estimate.value)
-    reach = abs((high if requirement.holds(estimate.value) == requirement.holds(low) else low) - estimate.value)
-    if not reach < margin * math.sqrt(_MOST_GROWTH):
+    # An interval narrows with the root of the data, and what skew adds to one side of it fades faster.
+    margin, reaches = abs(threshold - estimate.value), (estimate.value - low, high - estimate.value)
+    reach = reaches[requirement.holds(estimate.value) == requirement.holds(low)]
+    growth = reach / margin * max(min(reaches) / margin, 1) if margin else math.inf
+    if not growth < _MOST_GROWTH:
         needed, advice = None, "and so near the figure that no likely amount of data would decide it"
     else:
-        needed = _rounded(max(units * (reach / margin) ** 2, 4 * units if unreliable else units + 1))
+        needed = _rounded(max(units * growth, 4 * units if unreliable else units + 1))
         advice = f"and about {needed:,} {unit}s would decide it"
     return "; ".join(filter(None, (unreliable, f"the threshold lies inside the interval, {advice}"))), needed
 

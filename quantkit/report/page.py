@@ -34,6 +34,16 @@ def _shaded(entry: Document) -> list[tuple[str, float | None, int]]:
     ]
 
 
+def _shown(entry: Document) -> str:
+    """A text, or a file's name with its folder's, which is often its class."""
+    return str(entry["input"]) if entry["kind"] == "text" else "/".join(re.split(r"[/\\]", entry["input"])[-2:])
+
+
+def _differs(entry: Document) -> bool:
+    """Whether the two predictions differ in more than their probability."""
+    return len({re.sub(r" [\d.]+%$", "", entry.get(side, "")) for side in ("float", "quantized")}) > 1
+
+
 def _thumbnail(entry: Document) -> str | None:
     return entry["thumbnail"] if _THUMBNAIL.fullmatch(entry.get("thumbnail") or "") else None
 
@@ -64,7 +74,7 @@ def render(document: Document) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = {"tiles": _tiles, "shaded": _shaded, "thumbnail": _thumbnail, "facts": _facts, "variants": _variants}
+    helpers = {f.__name__[1:]: f for f in (_tiles, _shaded, _shown, _differs, _thumbnail, _facts, _variants)}
     environment.globals |= {"text": text, "plots": plots, "jobs": jobs, "version": __version__, **helpers}
     groups = [list(group) for _, group in groupby(jobs.entries(document), key=lambda entry: entry["job"])]
     template = environment.get_template("batch.html" if jobs.is_batch(document) else "evaluation.html")

@@ -72,9 +72,7 @@ def verdict(report: Document) -> str:
         return f"Failed {failed} of {counted(len(checks), 'check')}"
     if not measured(report):
         return "Accuracy not measured"
-    if len(checks) > 1:
-        return f"Passed all {len(checks)} checks"
-    return "Passed its check" if checks else "Measured, with no requirement set"
+    return f"Passed {len(checks)} of {counted(len(checks), 'check')}" if checks else "Measured, with no requirement set"
 
 
 def scope(report: Document) -> str:

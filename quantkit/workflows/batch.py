@@ -1,0 +1,144 @@
+"""`quantkit batch`: many jobs, one summary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from quantkit.backends import get_backend
+from quantkit.base import progress
+from quantkit.base.errors import InputError, QuantkitError
+from quantkit.base.units import parse_size
+from quantkit.evaluation.result import SCHEMA_VERSION, Report
+from quantkit.execution import Executor
+from quantkit.execution.cluster import LostUnitError
+from quantkit.report import files
+from quantkit.report import jobs as words
+from quantkit.workflows.cluster import spread
+from quantkit.workflows.evaluate import Engine, judged
+from quantkit.workflows.job_runs import Plan, Planner, Work
+from quantkit.workflows.jobs import Run, read_jobs
+
+Result = TypeVar("Result")
+
+_FAILED_REQUIREMENT, _BAD_INPUT, _OTHER_FAILURE = 1, 2, 3
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    """What `quantkit.batch` returns. docs/reports.md describes `to_dict()`."""
+
+    jobs: list[dict[str, Any]]
+
+    @property
+    def status(self) -> int:
+        """The worst of the jobs' exit statuses."""
+        return int(max(job["status"] for job in self.jobs))
+
+    @property
+    def passed(self) -> bool:
+        return self.status == 0
+
+    def to_dict(self) -> dict[str, Any]:
+        verdict = {"passed": self.passed, "status": self.status, "summary": words.summary(self.jobs)}
+        return {"schema_version": SCHEMA_VERSION, **verdict, "jobs": self.jobs}
+
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str
+    status: int
+
+
+def _contained(step: Callable[..., Result], *arguments: Any) -> Result | _Failure:
+    """One failing job stops no other."""
+    try:
+        return step(*arguments)
+    except QuantkitError as error:
+        return _Failure(str(error), _BAD_INPUT if isinstance(error, InputError) else _OTHER_FAILURE)
+    except MemoryError:
+        return _Failure("Out of memory. Try --max-memory.", _OTHER_FAILURE)
+    except Exception as error:
+        return _Failure(f"{type(error).__name__}: {error}", _OTHER_FAILURE)
+
+
+def batch(
+    jobs: str | Path | Iterable[str | Path],
+    output: str | Path = "quantkit-batch",
+    *,
+    report: files.Paths = (),
+    force: bool = False,
+    keep_models: bool = True,
+    backend: str = "auto",
+    threads: int | None = None,
+    max_memory: str | int | None = None,
+    cache: bool = True,
+    cluster: str | None = None,
+) -> BatchReport:
+    """Quantize, measure and judge each job of these files or folders. What `output` holds already is not done again."""
+    runs, paths = read_jobs(jobs), files.report_paths(report)
+    folder = Path(output).expanduser().absolute()
+    files.report_paths(folder / runs[0].slug / "report.json")
+    get_backend(backend, threads)
+    if max_memory is not None:
+        parse_size(max_memory)
+    entries: dict[str, dict[str, Any]] = {}
+
+    def settle(run: Run, outcome: dict[str, Any] | _Failure) -> None:
+        if isinstance(outcome, _Failure):
+            outcome = {"status": outcome.status, "error": outcome.message}
+        blank = {"status": 0, "error": None, "reused": False, "output": None, "report": None}
+        entries[run.name] = entry = {"name": run.name, "job": run.job, "file": str(run.file), **blank, **outcome}
+        detail = f": {entry['error']}" if entry["error"] else " (unchanged)" * entry["reused"]
+        progress.note(f"[{len(entries)}/{len(runs)}] {run.name}: {words.outcome(entry)}{detail}")
+
+    with spread(cluster, backend, threads) as (executor, unit_threads):
+        work = Work(Engine(backend, unit_threads, None, max_memory, cache), files.has_page(paths), keep_models, force)
+        planner, waiting = Planner(folder, backend, threads), []
+        with progress.track("Checking the jobs", len(runs)) as advance:
+            for run in runs:
+                plan = _contained(planner.plan, run, paths)
+                if isinstance(plan, _Failure):
+                    settle(run, plan)
+                elif earlier := work.finished(plan):
+                    settle(run, _contained(_judged, plan, earlier, work, True))
+                else:
+                    waiting.append(plan)
+                advance(1)
+        for plan, result in zip(waiting, _results(work, waiting, executor), strict=True):
+            settle(plan.run, result if isinstance(result, _Failure) else _contained(_judged, plan, result, work, False))
+    outcome = BatchReport([entries[run.name] for run in runs])
+    files.write_reports(outcome.to_dict(), paths)
+    return outcome
+
+
+def _results(work: Work, plans: list[Plan], executor: Executor | None) -> Iterator[Report | _Failure]:
+    if executor is None:
+        for plan in plans:
+            progress.note(f"Running {plan.run.name}.")
+            yield _contained(work, plan)
+        return
+    done = 0
+    while done < len(plans):
+        try:
+            for result in executor.map(partial(_contained, work), plans[done:]):
+                done += 1
+                yield result
+        except LostUnitError as error:
+            done += 1
+            yield _Failure(str(error), _OTHER_FAILURE)
+
+
+def _judged(plan: Plan, measured: Report, work: Work, reused: bool) -> dict[str, Any]:
+    report = judged(measured, plan.run.require, plan.baseline)
+    document = report.to_dict()
+    files.write_reports(document, [plan.report])
+    return {
+        "status": 0 if report.passed else _FAILED_REQUIREMENT,
+        "reused": reused,
+        "output": str(plan.model) if work.keep_models else None,
+        "report": document,
+    }

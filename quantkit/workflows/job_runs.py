@@ -1,0 +1,207 @@
+"""One run of a batch: checking it against its model and data, and doing what is not done already.
+
+Its folder holds `model/`, `report.json`, and `state.json`, which says what those were made from. Each is replaced
+whole, and the state last, so that a kill at any moment costs only the step that was under way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from quantkit.architectures.build import Built, build
+from quantkit.base import atomic
+from quantkit.base.documents import read_json_object
+from quantkit.base.errors import InputError, collecting_warnings
+from quantkit.checkpoint import open_checkpoint, sidecars
+from quantkit.data import DataOptions, open_samples
+from quantkit.evaluation import gate
+from quantkit.evaluation.baseline import Baseline
+from quantkit.evaluation.result import Report
+from quantkit.evaluation.tasks import TASKS
+from quantkit.execution import resolve_threads
+from quantkit.report import files
+from quantkit.workflows.choices import choose_settings
+from quantkit.workflows.cluster import arithmetic_identity
+from quantkit.workflows.evaluate import Engine, measure, metric_names
+from quantkit.workflows.jobs import Run
+from quantkit.workflows.quantize import quantize
+from quantkit.workflows.subjects import open_pair
+
+
+def _digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+@functools.cache
+def _product_digest() -> str:
+    """Of quantkit's code and built-in data, so that a change to either runs every job again."""
+    root, native = Path(__file__).parents[1], importlib.util.find_spec("quantkit._native")
+    paths = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".txt", ".tsv", ".cu", ".cuh"))
+    paths += [Path(native.origin)] if native and native.origin else []
+    return _digest([sidecars.checksum(path) for path in paths])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A checked run. Its keys hash all that its model, and its figures, depend on; requirements are in neither."""
+
+    run: Run
+    folder: Path
+    model_key: str
+    report_key: str
+    baseline: Baseline | None
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.json"
+
+    def state(self) -> dict[str, Any]:
+        with contextlib.suppress(InputError):
+            state = read_json_object(self.folder / "state.json")
+            if state.pop("seal", None) == _digest(state):
+                return state
+        return {}
+
+    def save(self, **state: Any) -> None:
+        atomic.write_text(self.folder / "state.json", json.dumps(state | {"seal": _digest(state)}))
+
+    def model_digest(self) -> str | None:
+        """Of the quantized model that is there now, if it is whole."""
+        with contextlib.suppress(InputError):
+            checkpoint = open_checkpoint(self.model)
+            checkpoint.verify()
+            if checkpoint.record and not checkpoint.changed_sidecar():
+                return _digest(checkpoint.checksums, checkpoint.record.recipe, checkpoint.record.files)
+        return None
+
+
+@dataclass
+class Planner:
+    """It opens each float model once, however many recipes are tried on it."""
+
+    output: Path
+    backend: str
+    threads: int | None
+    _opened: dict[tuple[object, ...], tuple[Built, str]] = field(default_factory=dict)
+
+    def plan(self, run: Run, reports: list[Path]) -> Plan:
+        """Refuse what would fail the run once it had begun. `reports` are the batch's own files."""
+        built, content = self._open(run)
+        choose_settings(built, run.recipe)
+        task = built.known.traits.task if built.known else "weights"
+        if built.known:
+            gate.parse_requirements([requirement.text for requirement in run.require], metric_names(TASKS[task]))
+        baseline = None if run.baseline is None else Baseline.read(run.baseline)
+        data = _describe(built, run.data, always=baseline is not None)
+        if baseline:
+            baseline.check_comparable(task, data)
+        calibration = _describe(built, run.calibrate, calibration=True)
+        model_key = _digest(
+            _product_digest(), arithmetic_identity(self.backend), content, run.recipe.to_dict(), calibration
+        )
+        # The built-in data is part of the code, so its description adds nothing.
+        report_key = _digest(model_key, run.name, data if run.data.data else _scoring(run.data))
+        pinned = replace(run, revision=built.checkpoint.location.revision or run.revision)
+        plan = Plan(pinned, self.output / run.slug, model_key, report_key, baseline)
+        inputs = [run.baseline, run.data.data, run.data.labels, run.calibrate.data, *built.checkpoint.files]
+        inputs += [built.folder / name for name in sidecars.sidecars(built.folder)]
+        files.spare_inputs([plan.report, *reports], inputs)
+        return plan
+
+    def _open(self, run: Run) -> tuple[Built, str]:
+        key = (run.model, run.revision, run.config, run.architecture)
+        if key not in self._opened:
+            checkpoint = open_checkpoint(run.model, run.revision, run.config)
+            checkpoint.require_float()
+            location = checkpoint.location
+            weights = location.revision if location.hub_id else checkpoint.content_hash(resolve_threads(self.threads))
+            built = build(checkpoint, run.architecture)
+            small = {name: sidecars.checksum(built.folder / name) for name in sidecars.sidecars(location.folder)}
+            self._opened = {key: (built, _digest(weights, small, run.architecture))}
+        return self._opened[key]
+
+
+def _scoring(options: DataOptions) -> dict[str, Any]:
+    labels = options.labels
+    return vars(options) | {"labels": sidecars.checksum(labels) if isinstance(labels, Path) else labels}
+
+
+def _describe(built: Built, options: DataOptions, calibration: bool = False, always: bool = False) -> dict[str, Any]:
+    """It reads the user's data through, which finds its faults and hashes what would be scored."""
+    if built.known is None:
+        return {}
+    if options.data is None and not always:
+        return _scoring(options)
+    return open_samples(built.folder, built.known.traits, options, calibration=calibration).describe()
+
+
+@dataclass(frozen=True)
+class Work:
+    """Quantizes and measures a plan. It is sent to a cluster's workers, where a plan may run twice."""
+
+    engine: Engine
+    by_layer: bool
+    keep_models: bool
+    force: bool
+
+    def finished(self, plan: Plan) -> Report | None:
+        """The report of an earlier batch, if it still stands."""
+        state = self._trusted(plan)
+        if state.get("report_key") != plan.report_key or (self.by_layer and not state["by_layer"]):
+            return None
+        if self.keep_models and plan.model_digest() != state["model"]:
+            return None
+        return Report.from_dict(state["report"])
+
+    def __call__(self, plan: Plan) -> Report:
+        run, state = plan.run, self._trusted(plan)
+        if state.get("model_key") == plan.model_key and state["model"] == plan.model_digest():
+            made = {key: state[key] for key in ("model_key", "model", "warnings")}
+        else:
+            with collecting_warnings() as warnings:
+                self._quantize(plan)
+            made = {"model_key": plan.model_key, "model": plan.model_digest(), "warnings": warnings}
+            plan.save(**made)
+        engine = replace(self.engine, cache=self.engine.cache and run.architecture is None)
+        with collecting_warnings() as warnings:
+            pair = open_pair(plan.model, run.model, run.revision, None, run.architecture, engine.threads)
+            report = measure(pair, run.data, engine, self.by_layer)
+        report = replace(report, model=run.name, warnings=list(dict.fromkeys([*made["warnings"], *warnings])))
+        plan.save(**made, report_key=plan.report_key, by_layer=self.by_layer, report=report.to_dict())
+        del pair  # Windows removes no file that is mapped
+        if not self.keep_models:
+            with atomic.workspace(plan.model) as scratch:  # moved first, so that a kill leaves no half of it
+                plan.model.rename(scratch / "unwanted")
+        return report
+
+    def _trusted(self, plan: Plan) -> dict[str, Any]:
+        """A user's own architecture may change with no trace in the keys."""
+        return {} if self.force or plan.run.architecture else plan.state()
+
+    def _quantize(self, plan: Plan) -> None:
+        run, engine = plan.run, self.engine
+        quantize(
+            run.model,
+            plan.model,
+            recipe=run.recipe,
+            force=True,
+            revision=run.revision,
+            config=run.config,
+            architecture=run.architecture,
+            backend=engine.backend,
+            threads=engine.threads,
+            max_memory=engine.max_memory,
+            **vars(run.calibrate),
+        )

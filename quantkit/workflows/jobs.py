@@ -1,0 +1,216 @@
+"""Job files: a model, the recipes to try on it, the data, and the budget. docs/ci.md describes the keys."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from quantkit.base.documents import read_toml
+from quantkit.base.errors import InputError, brief, check_keys, suggestion
+from quantkit.data import DataOptions
+from quantkit.evaluation.gate import Requirement, parse_requirements
+from quantkit.quant.recipe import Recipe, resolve_recipe
+from quantkit.quant.settings import SETTING_KEYS
+from quantkit.workflows.evaluate import metric_names
+
+Table = dict[str, Any]
+
+_DATA_KEYS = tuple(item.name for item in fields(DataOptions))
+_VARIANT_KEYS = ("name", "preset", "recipe", "require", "baseline")
+_MODEL_KEYS = ("model", "revision", "config", "architecture")
+_KEYS = (*_MODEL_KEYS, *_VARIANT_KEYS, *_DATA_KEYS, "presets", "variants", "calibrate")
+_COUNT_KEYS = ("limit", "window", "min_context")
+_MOST_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Run:
+    """One recipe of one job. Its paths are absolute, and a model or config that is a string is a hub id."""
+
+    name: str
+    job: str
+    file: Path
+    model: str | Path
+    revision: str | None
+    config: str | Path | None
+    architecture: str | None
+    recipe: Recipe
+    calibrate: DataOptions
+    data: DataOptions
+    require: tuple[Requirement, ...]
+    baseline: Path | None
+
+    @property
+    def slug(self) -> str:
+        """The name as every file system takes it."""
+        if re.fullmatch(r"\w[\w.+-]{0,59}", self.name) and not self.name.lower().endswith(
+            (".", ".safetensors", ".json")
+        ):
+            return self.name
+        digest = xxhash.xxh32_hexdigest(self.name.encode("utf-8", "backslashreplace"))
+        return re.sub(r"\W+", "_", self.name)[:40] + "-" + digest
+
+
+def read_jobs(paths: str | Path | Iterable[str | Path]) -> list[Run]:
+    """From job files, or folders of them. It refuses them all if one is wrong, naming each fault."""
+    runs: list[Run] = []
+    faults: dict[Path, str] = {}
+    recipes: set[Path] = set()
+    for file in _job_files([paths] if isinstance(paths, str | os.PathLike) else paths):
+        try:
+            runs += _runs(file, recipes)
+        except InputError as error:
+            faults[file] = str(error) if str(error).startswith(f"{file}: ") else f"{file}: {error}"
+    # A recipe may lie among the jobs that name it.
+    messages = [fault for file, fault in faults.items() if file.resolve() not in recipes]
+    owners: dict[str, Run] = {}
+    for run in runs:
+        if (other := owners.setdefault(run.slug.casefold(), run)) is not run:
+            messages.append(f"{run.file}: {brief(run.name)} is a name in {other.file} too. Give one another `name`.")
+    if messages or not runs:
+        more = [f"And {len(messages) - _MOST_SHOWN} more."] * (len(messages) > _MOST_SHOWN)
+        raise InputError(" ".join([*messages[:_MOST_SHOWN], *more] or faults.values()) or "No job file was given.")
+    return runs
+
+
+def _job_files(paths: Iterable[str | Path]) -> list[Path]:
+    files = []
+    for path in (Path(path).expanduser() for path in paths):
+        found = [path]
+        if path.is_dir():
+            found = sorted(p for p in path.iterdir() if p.suffix.lower() == ".toml" and not p.name.startswith("."))
+            if not found:
+                raise InputError(f"{path}: holds no .toml job file.")
+        elif not path.exists():
+            nearest = suggestion(path.name, [p.name for p in path.parent.glob("*")])
+            raise InputError(f"{path}: no such job file or folder.{nearest}")
+        files += found
+    return list({file.resolve(): file for file in files}.values())
+
+
+def _runs(file: Path, recipes: set[Path]) -> Iterator[Run]:
+    """`recipes` gains the recipe files that this job names."""
+    document, folder = read_toml(file), file.parent.resolve()
+    recipes.update(path.resolve() for path in _named_recipes(document, folder))
+    job = _table(document, _KEYS, str(file))
+    if "model" not in job:
+        raise InputError('has no model. Add a line such as model = "org/name", or a path.')
+    name = _text(job, "name") or file.stem
+    shared: Table = {
+        "job": name,
+        "file": file,
+        "model": _place(folder, job, "model"),
+        "revision": _text(job, "revision"),
+        "config": _place(folder, job, "config"),
+        "architecture": _text(job, "architecture"),
+        "calibrate": _data_options(folder, _table(job.get("calibrate", {}), _DATA_KEYS, "[calibrate]")),
+        "data": _data_options(folder, job),
+    }
+    for variant in _variants(job):
+        chosen = {key: job[key] for key in ("preset", "recipe", "baseline") if key in job} | variant
+        given, preset = chosen.get("recipe"), _text(chosen, "preset")
+        source = given if isinstance(given, dict) else _path(folder, chosen, "recipe")
+        recipe = resolve_recipe(preset and preset.lower(), source)
+        label = _text(variant, "name") or _label(recipe, source if "recipe" in variant else None)
+        required = [parse_requirements(part.get("require", ()), metric_names()) for part in (job, variant)]
+        yield Run(
+            name=f"{name}-{label}" if "variants" in job or "presets" in job else name,
+            recipe=recipe,
+            require=(*required[0], *required[1]),
+            baseline=_path(folder, chosen, "baseline"),
+            **shared,
+        )
+
+
+def _named_recipes(document: Table, folder: Path) -> Iterator[Path]:
+    variants = document.get("variants")
+    for table in (document, *(variants if isinstance(variants, list) else ())):
+        for key in table if isinstance(table, dict) else ():
+            if key.lower() == "recipe" and isinstance(table[key], str) and (path := _path(folder, table, key)):
+                yield path
+
+
+def _label(recipe: Recipe, source: object) -> str:
+    if isinstance(source, Path):
+        return source.stem
+    return recipe.preset + ("" if recipe.defaults.bits == 8 else f"-int{recipe.defaults.bits}")
+
+
+def _variants(job: Table) -> list[Table]:
+    if "presets" in job and ("variants" in job or "preset" in job):
+        raise InputError("presets cannot stand beside preset or [[variants]]. Keep one of them.")
+    listed = job.get("variants", job.get("presets", [{}]))
+    listed = [listed] if isinstance(listed, str) else listed
+    if not isinstance(listed, list) or not listed:
+        raise InputError('lists no recipes. Write presets = ["plain", "fast"], or start each with a line [[variants]].')
+    if "presets" in job:
+        return [{"preset": preset} for preset in listed]
+    return [_table(table, _VARIANT_KEYS, f"variant {number}") for number, table in enumerate(listed, 1)]
+
+
+def _table(given: object, known: tuple[str, ...], where: str) -> Table:
+    """With its keys in one spelling."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"{where}: must be a table of keys, not {brief(given)}.")
+    table: Table = {}
+    for written, value in given.items():
+        key = re.sub(r"[- ]", "_", written.strip().lower())
+        if key in table:
+            raise InputError(f"{where}: has the key {key!r} twice.")
+        if key not in known and key in _KEYS:
+            raise InputError(f"{where}: {key!r} is a key of the whole job. Move it above the first line in brackets.")
+        if key not in known and key in (*SETTING_KEYS, "exclude", "rules"):
+            other = " For calibration data, add a [calibrate] table." * (key == "calibration")
+            raise InputError(f"{where}: {key!r} is a key of a recipe. Write recipe = {{ {key} = ... }}.{other}")
+        table[key] = value
+    check_keys(where, table, known)
+    return table
+
+
+def _text(table: Table, key: str) -> str | None:
+    value = table.get(key)
+    if value is not None and not (isinstance(value, str) and value.strip()):
+        raise InputError(f"{key} must be text in quotes, not {brief(value)}.")
+    return value and value.strip()
+
+
+def _path(folder: Path, table: Table, key: str) -> Path | None:
+    if (name := _text(table, key)) is None:
+        return None
+    if re.search(r"[\x00-\x1f]", name):
+        raise InputError(f"{key}: {brief(name)} holds a control character. Write paths with / in place of \\.")
+    as_written = folder / os.path.expanduser(name)  # noqa: PTH111 - unlike Path's, it takes any string
+    return as_written if os.path.exists(as_written) else Path(str(as_written).replace("\\", "/"))  # noqa: PTH110
+
+
+def _place(folder: Path, table: Table, key: str) -> str | Path | None:
+    """A path beside the job file, or else a hub id. Never a path in the current folder."""
+    name, path = _text(table, key), _path(folder, table, key)
+    if name is None or path is None:
+        return None
+    local = any(map(os.path.exists, (path, name, *([path.parent] if "/" in name else []))))
+    return (
+        name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not (local or name.endswith(".safetensors")) else path
+    )
+
+
+def _data_options(folder: Path, table: Table) -> DataOptions:
+    options = {key: table[key] for key in _DATA_KEYS if key in table}
+    for key in _COUNT_KEYS:
+        if whole := re.fullmatch(r"\s*([0-9]{1,18})(\.0)?\s*", str(options.get(key))):
+            options[key] = int(whole[1])
+    options["data"] = _path(folder, table, "data")
+    if isinstance(options.get("labels"), list):
+        options["labels"] = ",".join(map(str, options["labels"]))
+    elif (file := _path(folder, table, "labels")) and (os.path.exists(file) or "," not in table["labels"]):  # noqa: PTH110
+        options["labels"] = file
+    try:
+        return DataOptions(**options)
+    except InputError as error:  # which names the flag
+        raise InputError(re.sub(r"^--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))) from None
