@@ -50,18 +50,23 @@ def read_header(path: Path) -> Header:
             raw = file.read(length)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+    check_tensor_count(path, raw.count(b'"data_offsets":'))  # which spares parsing them all
     entries = parse_json(raw, f"{path}: the header", object_pairs_hook=lambda pairs: _unique(path, pairs))
     if not isinstance(entries, dict):
         raise InputError(f"{path}: not a safetensors file, as its header is not a JSON object.")
     metadata = entries.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise InputError(f"{path}: the header's __metadata__ must map strings to strings.")
-    if len(entries) > limits.TENSOR_COUNT:
-        raise InputError(f"{path}: {len(entries):,} tensors are more than the limit of {limits.TENSOR_COUNT:,}.")
+    check_tensor_count(path, len(entries))
     absolute = path.absolute()
     tensors = {name: _stored(absolute, stamp, 8 + length, name, entry) for name, entry in entries.items()}
     _check_extents(path, tensors, 8 + length, stamp[0])
     return Header(raw, metadata, tensors)
+
+
+def check_tensor_count(path: Path, count: int) -> None:
+    if count > limits.TENSOR_COUNT:
+        raise InputError(f"{path}: {count:,} tensors are more than the limit of {limits.TENSOR_COUNT:,}.")
 
 
 def _header_length(path: Path, head: bytes, size: int) -> int:

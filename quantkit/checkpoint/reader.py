@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from quantkit.base import limits, progress
+from quantkit.base import progress
 from quantkit.base.documents import read_json_object
 from quantkit.base.errors import InputError, brief
 from quantkit.checkpoint import sidecars
-from quantkit.checkpoint.container import Header, read_header
+from quantkit.checkpoint.container import Header, check_tensor_count, read_header
 from quantkit.checkpoint.format import Quantized, Record, content_hash, read_manifest
 from quantkit.checkpoint.locate import Location, adapter_error, locate
 from quantkit.checkpoint.stored import FLOAT_DTYPES, NARROW_FLOAT_BITS, Stored
@@ -142,8 +142,7 @@ def _shard_headers(index: Path) -> dict[Path, Header]:
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise InputError(f"{index}: not a shard index, as it has no weight_map. Give the model's folder.")
-    if len(weight_map) > limits.TENSOR_COUNT:
-        raise InputError(f"{index}: {len(weight_map):,} tensors are more than the limit of {limits.TENSOR_COUNT:,}.")
+    check_tensor_count(index, len(weight_map))
     listed = {name: sidecars.inside(index.parent, shard, index) for name, shard in weight_map.items()}
     headers, holder = {}, {}
     for shard in sorted(set(listed.values())):
