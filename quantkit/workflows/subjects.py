@@ -14,6 +14,7 @@ from quantkit.checkpoint import Checkpoint, open_checkpoint
 from quantkit.checkpoint.origin import check_origin, find_float
 from quantkit.evaluation.runners import Runner
 from quantkit.execution import resolve_threads
+from quantkit.export.opening import foreign_file, open_foreign
 from quantkit.workflows.outputs import the_quantized_model
 
 
@@ -40,15 +41,19 @@ def open_pair(
     threads: int | None = None,
 ) -> Pair:
     """Both models, verified. `revision` is that of `against` where it is given, and else that of `model`."""
-    quantized = open_checkpoint(the_quantized_model(model), None if against else revision, config)
+    model, threads = the_quantized_model(model), resolve_threads(threads)
+    if file := foreign_file(model):
+        return _foreign_pair(file, against, revision, config, architecture, threads)
+    quantized = open_checkpoint(model, None if against else revision, config)
     location = quantized.location
     if quantized.record is None:
+        if quantized.foreign_quantization():
+            return _foreign_pair(quantized, against, revision, config, architecture, threads)
         raise InputError(
             f"{location.weights}: not quantized. Run `quantkit quantize` on it, and name what that writes."
         )
     original = find_float(quantized) if against is None else open_checkpoint(against, revision)
     original.require_float()
-    threads = resolve_threads(threads)
     quantized.verify(threads)
     if config is None and (changed := quantized.changed_sidecar()):
         raise InputError(f"{location.folder}: {changed} is missing, damaged or edited. Restore it, or quantize again.")
@@ -70,6 +75,40 @@ def open_pair(
         checkpoint=quantized,
         recipe=quantized.record.recipe if quantized.record else {},
         arithmetic=_arithmetic(built),
+    )
+
+
+def _foreign_pair(
+    model: Path | Checkpoint,
+    against: str | Path | None,
+    revision: str | None,
+    config: str | Path | None,
+    architecture: str | Factory | None,
+    threads: int,
+) -> Pair:
+    """For a GGUF, ONNX or compressed-tensors model. Both sides use the float model's tokenizer."""
+    where = model if isinstance(model, Path) else model.location.weights
+    if against is None:
+        raise InputError(f"{where}: this format does not record its float model. Name that with --against.")
+    checkpoint = open_checkpoint(against, revision, config)
+    checkpoint.require_float()
+    original = build(checkpoint, architecture)
+    foreign = open_foreign(model, original, architecture, threads)
+    content_hash = checkpoint.content_hash(threads)
+    if foreign.source_hash not in (None, content_hash):
+        raise InputError(
+            f"{checkpoint.location.weights}: not the float model behind {where}, as its content differs. "
+            "Name the right one with --against."
+        )
+    return Pair(
+        name=foreign.name,
+        original=original,
+        content_hash=content_hash,
+        folder=original.folder,
+        nbytes=foreign.nbytes,
+        network=foreign.network,
+        runner=foreign.runner,
+        arithmetic=foreign.arithmetic,
     )
 
 

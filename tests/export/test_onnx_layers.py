@@ -88,16 +88,26 @@ def test_the_largest_codes_do_not_saturate(exported, scheme):
 @pytest.mark.parametrize("exact", [True, False])
 def test_the_products_for_cpus_with_and_without_vnni_agree(exported, monkeypatch, exact):
     monkeypatch.setattr(products, "sums_are_exact", lambda g: g.constant(np.bool_(exact)))
+    monkeypatch.setattr(products, "has_headroom", lambda codes: False)
     narrow = QTensor.quantize(normal(20, 64), Scheme("channel", affine=True), scale=0.125, zero_point=5)
     assert np.abs(narrow.codes).max() < 64  # which no CPU saturates on
     assert_alike(exported, nn.Linear(Held(narrow, DYNAMIC), normal(20)).forward, normal(5, 64))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_codes_with_headroom_need_no_choice_and_are_exact(exported, tmp_path, rows):
+    codes = np.tile(np.int8([127, 1, 1, 127]), (20, 17))[:, :-1]
+    weight = QTensor(codes, np.ones((20, 1), np.float32), None, Scheme("channel"), (1, 67))
+    sums = exported(nn.Linear(Held(weight, DYNAMIC)).forward, np.full((rows, 67), 127, np.float32))
+    assert (sums == 127 * codes[0].sum()).all()
+    assert "If" not in [node.op_type for node in onnx.load(tmp_path / "layer.onnx").graph.node]
 
 
 def test_the_runtime_settles_the_choice_of_product_as_it_loads(exported, tmp_path):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
-    exported(nn.Linear(held(normal(8, 64), Scheme("channel", bits=4), DYNAMIC)).forward, normal(2, 64), options)
+    exported(nn.Linear(held(normal(8, 64), Scheme("channel"), DYNAMIC)).forward, normal(2, 64), options)
     ops = [node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node]
     assert ops.count("MatMulIntegerToFloat") == 1
     assert not {"If", "Cast", "Gather"} & set(ops)

@@ -29,6 +29,7 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 @dataclass(frozen=True)
 class Entry:
     kind: str  # the name of its type, such as "Q4_K"
+    block: int  # how many values that type stores together
     shape: Shape
     data: Stored  # as bytes, [rows, bytes a row]
 
@@ -152,4 +153,4 @@ class _Header:
         if shape[-1] % block:
             raise self._malformed(f"the rows of {brief(name)} are not whole blocks")
         rows = math.prod(shape[:-1]), shape[-1] // block * block_bytes
-        return Entry(kind.name, shape, Stored(self.path.absolute(), self.stamp, offset, "U8", rows))
+        return Entry(kind.name, block, shape, Stored(self.path.absolute(), self.stamp, offset, "U8", rows))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from quantkit.export.capacity import ONNX_BLOCKS
 from quantkit.export.onnx.graph import FLOAT, INT32, UINT8, Graph, Operand
 from quantkit.export.onnx.storage import StoredWeight
 from quantkit.quant import InputPlan, QTensor
+from quantkit.quant.headroom import has_headroom
 from quantkit.quant.matrices import Weight
 
 _TINY = float(np.finfo(np.float32).tiny)
@@ -65,6 +67,7 @@ class ChannelProduct:
 
     matrix: StoredWeight  # as [in, out]
     totals: str  # each output's sum of weights, which an offset of the inputs multiplies
+    may_saturate: bool
 
     @classmethod
     def of(cls, g: Graph, path: str, weight: QTensor, plan: InputPlan) -> ChannelProduct:
@@ -74,7 +77,7 @@ class ChannelProduct:
             if weight.zero_points is not None:
                 sums -= weight.zero_points.astype(np.int64) * weight.shape[1]
             totals = g.weight(f"{path}.totals", (sums.astype(np.float32) * weight.scales).ravel())
-        return cls(StoredWeight.of(g, path, weight.transpose()), totals)
+        return cls(StoredWeight.of(g, path, weight.transpose()), totals, not has_headroom(weight.codes))
 
     def __call__(self, g: Graph, x: Rounded, bias: str) -> str:
         codes = self.matrix.int8(g)
@@ -91,7 +94,8 @@ class ChannelProduct:
             return g("Cast", g("Add", g("Cast", signed, to=INT32), np.int32(128)), to=UINT8)
 
         # Signed weights are the fast ones, and unsigned ones are exact everywhere.
-        y = g.choose(sums_are_exact(g), lambda: product(lambda signed: signed), lambda: product(unsigned))
+        fast = partial(product, lambda signed: signed)
+        y = g.choose(sums_are_exact(g), fast, partial(product, unsigned)) if self.may_saturate else fast()
         if static:
             return y
         if x.least is not None:
