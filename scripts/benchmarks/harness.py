@@ -1,0 +1,89 @@
+"""Interleaved timing, and the tables that it fills."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Trial = Callable[[], float]
+"""Does the work once, and gives the seconds that count."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the benchmark's threads can do together, each second."""
+
+    int8_operations: float
+    float_operations: float
+    bytes_read: float
+
+
+@dataclass(frozen=True)
+class Setup:
+    work: Path  # kept between runs: the peers' builds and every converted model
+    threads: int
+    repeats: int
+    limits: Limits
+    isa: str | None  # where both sides are held to an instruction set
+    model: str  # the language model
+    text: Path | None
+    llama_cpp: Path | None  # programs that are already built
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: list[Sequence[str]] = field(default_factory=list)
+
+    def markdown(self) -> str:
+        lines = [self.columns, ["---"] * len(self.columns), *self.rows]
+        return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def timed(work: Callable[[], object]) -> Trial:
+    def trial() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return trial
+
+
+def interleave(trials: Mapping[Key, Trial], repeats: int, warm_up: bool = True) -> dict[Key, float]:
+    """Each trial's median seconds. They take turns, so that a clock which drifts slows all alike."""
+    rounds = [{key: trial() for key, trial in trials.items()} for _ in range(warm_up + repeats)]
+    return {key: statistics.median(seconds[key] for seconds in rounds[warm_up:]) for key in trials}
+
+
+def run(*command: object, env: Mapping[str, str] | None = None) -> str:
+    """A program's standard output. Its failure ends the benchmark."""
+    words = list(map(str, command))
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", env=env)
+    if done.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{(done.stdout + done.stderr)[-2000:]}")
+    return done.stdout
+
+
+def made(path: Path, make: Callable[[Path], object]) -> Path:
+    """A file or folder that is kept between runs. It has its name only once it is whole."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"partial-{path.name}")
+        make(partial)
+        partial.replace(path)
+    return path
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}x"

@@ -1,0 +1,29 @@
+"""The processor's name and its measured limits."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from pathlib import Path
+
+from benchmarks.harness import Limits, run
+
+_AVX2 = ["-mavx2", "-mfma"]
+COMPILER_FLAGS = {"avx2": _AVX2, "avx512vnni": [*_AVX2, "-mavx512f", "-mavx512vnni"]}
+
+
+def measure_limits(work: Path, threads: int, isa: str | None) -> Limits:
+    program, source = work / f"limits-{isa or 'native'}", Path(__file__).with_name("limits.cpp")
+    flags = COMPILER_FLAGS[isa] if isa else ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
+    run(os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-pthread", *flags, source, "-o", program)
+    return Limits(*map(float, run(program, threads).split()))
+
+
+def processor() -> str:
+    """Virtual machines often hide the model's name, so its numbers are given too."""
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
+    if "model name" not in fields:
+        return platform.machine()
+    return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
