@@ -16,6 +16,7 @@ from quantkit.architectures.pipeline import embedding_readout, has_pipeline
 from quantkit.architectures.traits import Traits
 from quantkit.architectures.weights import Weights
 from quantkit.backends import Backend, Tensor
+from quantkit.backends.checks import check_indices
 from quantkit.base.errors import InputError
 from quantkit.quant import QTensor
 from quantkit.quant.matrices import Weight
@@ -155,6 +156,8 @@ class Bert(Architecture):
 
     def prepare(self, ops: Backend, inputs: Mapping[str, np.ndarray]) -> Batch:
         batch = super().prepare(ops, inputs)
+        if self.types is not None and "token_type_ids" in inputs:
+            check_indices(inputs["token_type_ids"][batch.mask], self.types.outputs, "Token type")
         padding = (inputs["input_ids"] == self.padding_id) & batch.mask
         if not padding.any():
             return batch

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from quantkit.architectures.base import Architecture, UnknownArchitectureError
 from quantkit.architectures.config import Config
-from quantkit.architectures.registry import Factory, factory_for, import_factory, likely_family
+from quantkit.architectures.custom import Factory, as_architecture, import_factory
+from quantkit.architectures.registry import factory_for, likely_family
 from quantkit.architectures.weights import Weights
 from quantkit.base.errors import InputError
 from quantkit.checkpoint import Checkpoint
@@ -55,13 +56,9 @@ def build(checkpoint: Checkpoint, architecture: str | Factory | None = None) -> 
         given = import_factory(architecture) if isinstance(architecture, str) else architecture
         factory = given or factory_for(None if checkpoint.config is None else config)
         weights = Weights(checkpoint.tensors, location.weights)
-        network = factory(config, weights)
+        network = as_architecture(factory(config, weights))
     except UnknownArchitectureError as error:
         return Built(checkpoint, None, _matrices(checkpoint, list(checkpoint.tensors)), why_unknown=str(error))
-    if not isinstance(network, Architecture):
-        raise InputError(
-            f"--architecture must give a quantkit.architectures.Architecture, not {type(network).__name__}."
-        )
     weights.warn_of_ignored()
     return Built(checkpoint, network, weights.declared | _matrices(checkpoint, weights.unused()), weights.copies)
 

@@ -45,16 +45,20 @@ class Config:
         return value
 
     def count(self, key: str, default: int | None = None, low: int = 1, high: int = limits.CONFIG_DIMENSION) -> int:
-        return check_count(f"{self.where}: {key!r}", self._needed(key, default), low, high)
+        return self._count(key, self._needed(key, default), low, high)
+
+    def _count(self, key: str, value: Any, low: int, high: int) -> int:
+        whole = isinstance(value, float) and value.is_integer()
+        return check_count(f"{self.where}: {key!r}", int(value) if whole else value, low, high)
 
     def layer_count(self, key: str, default: int | None = None) -> int:
         return self.count(key, default, high=limits.CONFIG_LAYERS)
 
-    def divisor(self, key: str, width: int, default: int | None = None) -> int:
+    def divisor(self, key: str, whole: int, default: int | None = None) -> int:
         """A count of heads or groups."""
         count = self.count(key, default)
-        if width % count:
-            raise InputError(f"{self.where}: {key!r} is {count}, which does not divide a width of {width}.")
+        if whole % count:
+            raise InputError(f"{self.where}: {key!r} is {count}, which does not divide {whole}.")
         return count
 
     def pair(self, key: str, default: int) -> tuple[int, int]:
@@ -64,12 +68,14 @@ class Config:
             raise InputError(f"{self.where}: {key!r} must be one number or two, not {brief(list(sizes))}.")
         return sizes[0], sizes[-1]
 
-    def counts(self, key: str, default: tuple[int, ...] | None = None, low: int = 1) -> tuple[int, ...]:
+    def counts(
+        self, key: str, default: tuple[int, ...] | None = None, low: int = 1, high: int = limits.CONFIG_DIMENSION
+    ) -> tuple[int, ...]:
         """A list of counts, or a lone one."""
         values = self._needed(key, default)
         values = values if isinstance(values, list | tuple) else [values]
         check_count(f"{self.where}: the length of {key!r}", len(values), 0, limits.CONFIG_LAYERS)
-        return tuple(check_count(f"{self.where}: {key!r}", value, low, limits.CONFIG_DIMENSION) for value in values)
+        return tuple(self._count(key, value, low, high) for value in values)
 
     def number(self, key: str, default: float | None = None, positive: bool = False) -> float:
         value = self._needed(key, default)

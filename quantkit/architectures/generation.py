@@ -5,23 +5,44 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 
 import numpy as np
 
 from quantkit import nn
 from quantkit.architectures.base import Architecture, Batch
 from quantkit.backends import Backend, Sequences, Tensor
-from quantkit.base.errors import InputError
+from quantkit.base.errors import InputError, brief, check_count
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """Greedy at a temperature of zero. Else it draws among the `top_k` likeliest, and of those the `top_p` share."""
+
     temperature: float = 0.0
     seed: int = 0
+    top_k: int | None = None
+    top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf or self.seed < 0:
-            raise InputError("The temperature must be finite, and neither it nor the seed may be negative.")
+        if not (isinstance(self.temperature, Real) and 0 <= float(self.temperature) < math.inf):
+            raise InputError(f"The temperature must be a finite number, 0 or more, not {brief(self.temperature)}.")
+        if not (isinstance(self.top_p, Real) and 0 < float(self.top_p) <= 1):
+            raise InputError(f"top_p must be above 0 and at most 1, not {brief(self.top_p)}.")
+        check_count("The seed", self.seed, 0, 2**64 - 1)
+        if self.top_k is not None:
+            check_count("top_k", self.top_k)
+
+    def draw(self, logits: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """One id for each row."""
+        with np.errstate(all="ignore"):  # a tiny temperature leaves all but the best at minus infinity
+            scores = (logits - logits.max(axis=1, keepdims=True)).astype(np.float64) / self.temperature
+        if self.top_k is not None or self.top_p < 1:
+            ranked = np.sort(scores, axis=1)[:, ::-1][:, : self.top_k]
+            mass = np.exp(ranked).cumsum(axis=1)
+            last = (mass < self.top_p * mass[:, -1:]).sum(axis=1, keepdims=True)
+            scores[scores < np.take_along_axis(ranked, last, axis=1)] = -np.inf
+        return (scores + random.gumbel(size=scores.shape)).argmax(axis=1)
 
 
 def decode(
@@ -42,7 +63,7 @@ def decode(
     capacity = int(lengths.max()) + count - 1
     if traits.max_tokens is not None and capacity > traits.max_tokens:
         raise InputError(
-            f"{lengths.max():,} tokens and {count:,} new ones are more than this model's {traits.max_tokens:,} positions."
+            f"{lengths.max():,} tokens and {count:,} new ones are past this model's {traits.max_tokens:,} positions."
         )
     if count == 0:
         return
@@ -63,7 +84,7 @@ def decode(
     for index in range(count):
         chosen = ops.download(result)
         if sampling.temperature:
-            chosen = (chosen + sampling.temperature * random.gumbel(size=chosen.shape)).argmax(axis=1)
+            chosen = sampling.draw(chosen, random)
         ids = np.where(ended, ids, chosen)
         yield ids
         if stop_at_eos:

@@ -55,8 +55,8 @@ class LlamaConfig:
             width=width,
             hidden=config.count("intermediate_size"),
             heads=heads,
-            kv_heads=config.count(
-                "num_key_value_heads", heads if "num_key_value_heads" in config.values else kv_heads or heads
+            kv_heads=config.divisor(
+                "num_key_value_heads", heads, heads if "num_key_value_heads" in config.values else kv_heads or heads
             ),
             head_dim=head_dim,
             windows=_windows(config, kind),

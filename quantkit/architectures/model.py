@@ -60,12 +60,15 @@ class Model:
         *,
         attention_mask: Any = None,
         temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
         seed: int = 0,
     ) -> np.ndarray:
         """The new ids, [batch, tokens]; greedy at a temperature of zero. A row that ends early repeats its last id."""
         inputs = self._inputs((), {"input_ids": input_ids, "attention_mask": attention_mask})
         count = check_count("max_new_tokens", max_new_tokens, low=0)
-        steps = list(decode(self.network, self.backend, inputs, count, stop_at_eos, Sampling(temperature, seed)))
+        sampling = Sampling(temperature, seed, top_k, top_p)
+        steps = list(decode(self.network, self.backend, inputs, count, stop_at_eos, sampling))
         return np.stack(steps, axis=1) if steps else np.zeros((len(inputs["input_ids"]), 0), np.int64)
 
     def _inputs(self, first: tuple[Any, ...], named: dict[str, Any]) -> dict[str, np.ndarray]:

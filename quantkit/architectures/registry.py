@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from quantkit.architectures import resnet
-from quantkit.architectures.base import Architecture, UnknownArchitectureError
+from quantkit.architectures.base import UnknownArchitectureError
 from quantkit.architectures.bert import Bert
 from quantkit.architectures.config import Config
+from quantkit.architectures.custom import Factory
 from quantkit.architectures.gpt2 import Gpt2
 from quantkit.architectures.llama import Llama
 from quantkit.architectures.vit import ViT
 from quantkit.architectures.wav2vec2 import Wav2Vec2
-from quantkit.architectures.weights import Weights
-from quantkit.base.errors import InputError, brief
-
-Factory = Callable[[Config, Weights], Architecture]
+from quantkit.base.errors import brief, warn
 
 
 @dataclass(frozen=True)
@@ -49,6 +44,8 @@ def factory_for(config: Config | None) -> Factory:
     kind = config.get("model_type", "timm_wrapper" if config.get("architecture") else None)
     for family in FAMILIES:
         if kind in family.model_types:
+            if config.get("auto_map"):
+                warn(f"{config.where} names code of its own, which is not run. This is taken for plain {family.name}.")
             return family.factory
     if kind is None:
         raise UnknownArchitectureError("its config.json names no model_type")
@@ -57,21 +54,3 @@ def factory_for(config: Config | None) -> Factory:
 
 def likely_family(names: Iterable[str]) -> str | None:
     return next((family.name for name in names for family in FAMILIES if name.endswith(family.telltale)), None)
-
-
-def import_factory(target: str) -> Factory:
-    """`module:factory`, as the user gave it. The current folder is searched last, and a model's folder never."""
-    module, _, name = target.rpartition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), name)):
-        raise InputError(f"--architecture takes module:factory, not {brief(target)}.")
-    here = str(Path.cwd())
-    sys.path.append(here)
-    try:
-        factory: Factory | None = getattr(importlib.import_module(module), name, None)
-    except ImportError as error:
-        raise InputError(f"--architecture {target}: {error}.") from error
-    finally:
-        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(here))
-    if not callable(factory):
-        raise InputError(f"--architecture {target}: the module has no function or class {name!r}.")
-    return factory

@@ -80,7 +80,7 @@ class Wav2Vec2(Architecture):
         widths = config.counts("conv_dim", (512,) * 7)
         kernels, strides = (
             config.counts("conv_kernel", (10, 3, 3, 3, 3, 2, 2)),
-            config.counts("conv_stride", (5, *[2] * 6)),
+            config.counts("conv_stride", (5, *[2] * 6), high=2**15),
         )
         if not 0 < len(widths) == len(kernels) == len(strides):
             raise InputError(f"{config.where}: 'conv_dim', 'conv_kernel' and 'conv_stride' must be of one length.")

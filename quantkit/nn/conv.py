@@ -49,6 +49,8 @@ class Conv2d(Weighted):
         super().__init__(weight, bias, 2 + self.axes, path)
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
         self.gain = float_vector(gain)
+        if self.gain is not None and self.gain.shape != (self.outputs,):
+            raise InputError(f"A layer of {self.outputs} outputs cannot take a gain of shape {list(self.gain.shape)}.")
         self.window()
         if self.outputs % check_count("groups", groups):
             raise InputError(f"{groups} groups do not divide {self.outputs} outputs.")

@@ -74,30 +74,32 @@ class GroupNorm(Module):
         return ops.norm(x, self.packed(ops))
 
     def apply(self, ops: Backend, x: np.ndarray) -> np.ndarray:
-        return _channels_first(ops, self.forward(ops, _channels_last(ops, x)), x.shape)
+        return _channels_first(ops, self.forward(ops, self._channels_last(ops, x)), x.shape)
 
     def vjp(
         self, x: Any, *, backend: str | Backend = "auto", threads: int | None = None
     ) -> tuple[np.ndarray, Callable[[Any], tuple[np.ndarray, dict[str, np.ndarray]]]]:
         """The output, and a function from its gradient to the input's and, if trainable, those of weight and bias."""
         ops, given = get_backend(backend, threads), real_array(x).copy()
-        inputs = _channels_last(ops, given)
+        inputs = self._channels_last(ops, given)
 
         def backward(dy: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
             if np.shape(dy) != given.shape:
                 raise InputError(f"The gradient must be of shape {list(given.shape)}, not {list(np.shape(dy))}.")
-            dx, *own = ops.group_norm_backward(inputs, _channels_last(ops, real_array(dy)), self.packed(ops))
+            dx, *own = ops.group_norm_backward(inputs, self._channels_last(ops, real_array(dy)), self.packed(ops))
             pairs = zip(("weight", "bias"), own, strict=True) if self.trainable else ()
             grads = {name: ops.download(grad) for name, grad in pairs if getattr(self, name) is not None}
             return _channels_first(ops, dx, given.shape), grads
 
         return _channels_first(ops, self.forward(ops, inputs), given.shape), backward
 
-
-def _channels_last(ops: Backend, x: np.ndarray) -> Tensor:
-    if x.ndim < 2 or 0 in x.shape[1:]:
-        raise InputError(f"GroupNorm takes [batch, channels, any further axes], none empty, not {list(x.shape)}.")
-    return ops.to_nhwc(ops.upload(x.astype(np.float32, copy=False).reshape(*x.shape[:2], 1, math.prod(x.shape[2:]))))
+    def _channels_last(self, ops: Backend, x: np.ndarray) -> Tensor:
+        if x.ndim < 2 or 0 in x.shape[1:]:
+            raise InputError(f"GroupNorm takes [batch, channels, any further axes], none empty, not {list(x.shape)}.")
+        self.spec().check_channels(x.shape[1])
+        return ops.to_nhwc(
+            ops.upload(x.astype(np.float32, copy=False).reshape(*x.shape[:2], 1, math.prod(x.shape[2:])))
+        )
 
 
 def _channels_first(ops: Backend, x: Tensor, shape: tuple[int, ...]) -> np.ndarray:

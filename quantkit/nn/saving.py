@@ -89,6 +89,8 @@ def save(module: Module, path: str | Path) -> Path:
     if not isinstance(module, Module):
         raise InputError(f"nn.save takes a module and then a path, not a {type(module).__name__}.")
     flat, path = _Flattener(), Path(path)
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder. Name a file, such as {path / 'module.safetensors'}.")
     flat.encode(module, "")
     with atomic.staged_file(path) as staged:
         write_model(staged, flat.entries, Record(notes={_NOTE: flat.objects}))

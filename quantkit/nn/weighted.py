@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from quantkit.backends import Tensor
-from quantkit.base.errors import InputError, check_choice
+from quantkit.base.errors import InputError, brief, check_choice, check_count
 from quantkit.nn.module import Module, float_vector, real_array
 from quantkit.quant import InputPlan, QTensor, Scheme
 from quantkit.quant.arrays import WEIGHT_DTYPES
@@ -60,7 +60,7 @@ class Weighted(Module):
         self.source = _as_source(weight)
         self.bias = float_vector(bias)
         self.path = path
-        self.input_axis = input_axis
+        self.input_axis = check_count("input_axis", input_axis, 0, 1)
         shape = self.source.shape
         if len(shape) != rank or 0 in shape:
             raise InputError(f"{type(self).__name__} needs a weight with {rank} axes, none empty, not {list(shape)}.")
@@ -97,6 +97,10 @@ class Weighted(Module):
 
 def quantize(module: Tree, scheme: Scheme | None = None, activations: str = "dynamic") -> Tree:
     """A new module whose matrices, kernels and tables are rounded by MinMax. The float one stays as it is."""
+    if not isinstance(module, Module):
+        raise InputError(f"nn.quantize takes a module, not a {type(module).__name__}. QTensor.quantize takes arrays.")
+    if not isinstance(scheme, Scheme | None):
+        raise InputError(f"The scheme must be a Scheme, such as Scheme('channel'), not {brief(scheme)}.")
     check_choice("activations", activations, ("dynamic", "float"))
     rounded: dict[tuple[int, int, Scheme], Held] = {}  # so that tied layers still share one weight
 
