@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
-import sys
 from collections.abc import Sequence
-from datetime import datetime
-from types import FrameType
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +17,6 @@ from quantkit.data.vocabularies import optional_json
 Message = dict[str, Any]
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_TODAY = datetime(2025, 1, 1)  # Some templates print the date, and figures must not change overnight.
-_STEPS = 2_000_000  # Lines of a template run for one conversation; real ones take tens for each message.
 
 
 def parse_messages(value: object, where: str) -> list[Message]:
@@ -44,37 +39,22 @@ def parse_messages(value: object, where: str) -> list[Message]:
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
+        from quantkit.data import sandbox  # Jinja is slow to import.
+
         self._tokenizer = tokenizer
         source = _source(tokenizer)
         try:
-            self._template = _environment().from_string(source)
+            self._render = partial(sandbox.render, sandbox.compile_template(source))
         except Exception as error:
             raise InputError(f"{tokenizer.folder}: the chat template is not valid ({brief(str(error))}).") from error
 
     def render(self, messages: list[Message], where: str, *, reply: bool = False, tools: object = None) -> str:
         """With `reply`, the text ends where the assistant's next message would begin."""
-        steps = 0
-
-        def count(frame: FrameType, event: str, argument: object) -> Any:
-            nonlocal steps
-            steps += 1
-            if steps > _STEPS:
-                _fail("it does not end")
-            return count
-
-        parts, size, tracer = [], 0, sys.gettrace()
         variables = {"messages": messages, "add_generation_prompt": reply, "tools": tools}
-        sys.settrace(count)  # The sandbox bounds what a template can reach, and not how long it runs.
         try:
-            for part in self._template.generate(self._tokenizer.special | variables):
-                parts.append(part)
-                size += len(part)
-                _check_size(size)
+            return self._render(self._tokenizer.special | variables)
         except Exception as error:
             raise InputError(f"{where}: the model's chat template failed ({brief(str(error), 160)}).") from error
-        finally:
-            sys.settrace(tracer)
-        return "".join(parts)
 
     def encode(self, messages: list[Message], where: str, tools: object, window: int) -> tuple[list[int], np.ndarray]:
         """The conversation's tokens, at most one past `window`, and which of them the assistant wrote."""
@@ -125,47 +105,3 @@ def _source(tokenizer: Tokenizer) -> str:
     if not isinstance(source, str):
         raise InputError(f"{tokenizer.folder}: the model has no chat template. Give it plain text instead.")
     return source
-
-
-def _fail(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _check_size(size: int) -> None:
-    if size > limits.LINE_BYTES:
-        _fail(f"it makes more than the limit of {limits.LINE_BYTES:,} characters")
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _environment() -> Any:
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Generation(Extension):
-        """transformers' mark for the assistant's text, which adds nothing to the output."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    class Sandbox(ImmutableSandboxedEnvironment):
-        intercepted_binops = frozenset({"*", "**", "+"})
-
-        def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-            sizes = [len(side) if hasattr(side, "__len__") else abs(side) for side in (left, right)]
-            if operator == "**":
-                _check_size(max(sizes) * sizes[1] ** 2)
-            else:
-                _check_size(sizes[0] * sizes[1] if operator == "*" else sum(sizes))
-            return super().call_binop(context, operator, left, right)
-
-    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_fail, strftime_now=lambda form: _TODAY.strftime(form))
-    return environment

@@ -99,6 +99,8 @@ class Columns:
                 self._choose("pair", second)
                 return
         self._choose("text", self._named(names.TEXT))
+        if len(self._names) == 1 and not self._table.named:
+            self._choose("text", 0)
         if "text" in self._chosen:
             return
         wordy = [index for index in self._free() if self._is_wordy(index) and self._names[index] not in names.CLASS]

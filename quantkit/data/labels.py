@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -70,7 +71,7 @@ class Classes:
             raise InputError(f"{where}: label {brief(cell)} fits classes {brief(sorted(found))}. Give its number.")
         raise InputError(
             f"{where}: label {brief(cell)} is not one of the model's {len(self._names):,} classes, "
-            f"{brief(self._names, 60)}.{suggestion(str(cell), self._names)}\n"
+            f"{brief(self._names, 60)}.{suggestion(str(cell), self._names)} "
             "Give your names for them, in the model's order, with --labels; or use no labels, with --label-column none."
         )
 
@@ -130,7 +131,9 @@ def _exact(name: str) -> list[str]:
 
 
 def _folded(name: str) -> list[str]:
-    return [" ".join(re.sub(r"[_-]", " ", name.casefold()).split())]
+    """Without case, accents, full-width forms, or a full stop at the end."""
+    letters = "".join(mark for mark in unicodedata.normalize("NFKD", name[:1000]) if not "\u0300" <= mark <= "\u036f")
+    return [" ".join(re.sub(r"[_-]", " ", letters.casefold()).split()).removesuffix(".")]
 
 
 def _synonyms(name: str) -> list[str]:

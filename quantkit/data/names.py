@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 
 TEXT = (
     *("text", "sentence", "content", "review", "comment", "commenttext", "body", "document", "tweet", "message"),
@@ -33,13 +34,13 @@ _FILE_NAME = re.compile(r"\.(?:jpe?g|png|bmp|gif|webp|tiff?|ppm|pgm|wav|flac|ogg
 
 def plain(name: object) -> str:
     """A name without the case, spaces and punctuation that people vary."""
-    return re.sub(r"[\W_]+", "", str(name)[:1000].casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)[:1000]).casefold())
 
 
 def as_number(cell: object) -> float | None:
     """A finite number, written with a decimal point or a decimal comma."""
     text = str(cell).strip().replace("\N{MINUS SIGN}", "-") if isinstance(cell, str | int | float) else ""
-    if len(text) > 64 or not _NUMBER.fullmatch(text):
+    if len(text) > 64 or not _NUMBER.fullmatch(text := unicodedata.normalize("NFKC", text)):
         return None
     value = float(text.replace(",", "."))
     return value if math.isfinite(value) else None

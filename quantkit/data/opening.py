@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def open_samples(folder: Path, traits: Traits, options: DataOptions, *, calibrat
     folder, split = Path(folder), "calibration" if calibration else "evaluation"
     if options.data is not None and not os.path.exists(options.data):  # noqa: PTH110 (Path.exists can raise)
         raise InputError(f"{options.data}: no such file or folder. Check the path given as --data.")
+    if calibration and options.data is not None and Path(options.data).is_file():
+        options = replace(options, label_column="none")  # Calibration reads no labels, so none can be wrong.
     if options.min_context and traits.task != "causal-lm":
         raise InputError(f"--min-context is for causal language models, and this model's task is {traits.task}.")
     if options.data is not None and Path(options.data).suffix.lower() == ".npz":

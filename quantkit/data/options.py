@@ -16,9 +16,7 @@ class DataOptions:
 
     data: str | Path | None = None  # None is the built-in sample
     limit: int | None = None
-    window: int | None = (
-        None  # None is 512 tokens, or the model's limit where that is less; for rows, the model's limit
-    )
+    window: int | None = None  # None is the model's limit; for running text, at most 512 tokens
     min_context: int = 0
     text_column: str | int | None = None  # a column is named by its header, or by its position from 1
     pair_column: str | int | None = None  # "none" reads no such column

@@ -25,6 +25,7 @@ class SentenceEncoder:
         self.tokenizer, self._traits = load_tokenizer(folder), traits
         pipeline = optional_json(folder / "sentence_bert_config.json") if traits.task == "embeddings" else {}
         self._lower = bool(pipeline.get("do_lower_case"))
+        self._keeps_end = self.tokenizer.settings.get("truncation_side") == "left"
         self._prompt = _default_prompt(folder) if traits.task == "embeddings" else ""
         limit = pipeline.get("max_seq_length")
         if limit is not None:
@@ -57,9 +58,11 @@ class SentenceEncoder:
         if room < len(texts):
             raise InputError(f"--window {self.window} leaves no room for text beside the tokenizer's special tokens.")
         prompted = (self._prompt + text for text in texts)
-        tokens = [self.tokenizer.head(text.lower() if self._lower else text, 16 * room) for text in prompted]
+        part = self.tokenizer.tail if self._keeps_end else self.tokenizer.head
+        tokens = [part(text.lower() if self._lower else text, 16 * room) for text in prompted]
         lengths = _longest_first([len(each) for each in tokens], room)
-        ids, types, is_text = self.tokenizer.frame(*(each[:n] for each, n in zip(tokens, lengths, strict=True)))
+        kept = (each[len(each) - n :] if self._keeps_end else each[:n] for each, n in zip(tokens, lengths, strict=True))
+        ids, types, is_text = self.tokenizer.frame(*kept)
         inputs = {"input_ids": token_array(ids, self._traits, self.tokenizer)}
         if "token_type_ids" in self._traits.inputs:
             inputs["token_type_ids"] = np.array(types, np.int64)

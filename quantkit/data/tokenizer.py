@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -118,6 +119,9 @@ class Tokenizer:
     def head(self, text: str, count: int) -> list[int]:
         """The first `count` tokens, with no special ones, at a cost that does not grow with a long text."""
         return list(islice(chain.from_iterable(self.stream([text])), count))
+
+    def tail(self, text: str, count: int) -> list[int]:
+        return list(deque(chain.from_iterable(self.stream([text])), count))
 
     def _after(self, context: str, text: str) -> list[int]:
         return self.encode(context + text, False)[len(self.encode(context, False)) if context else 0 :]

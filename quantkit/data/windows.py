@@ -56,13 +56,11 @@ def read_windows(
     first_target = max(options.min_context + 1, len(prefix))
     for index, text in enumerate(_groups(tokenizer.stream(chunks), window - len(prefix))):
         ids = token_array(prefix + text, traits, tokenizer)
-        if index == 0 and len(ids) < window:
-            if len(text) < 2 or len(ids) <= first_target:
-                raise InputError(
-                    f"{options.data}: too short to score, at {len(text)} token(s). Give more text"
-                    + (", or a smaller --min-context." if options.min_context else ".")
-                )
-            tally.warnings.append(f"only {len(ids) - first_target} tokens to score, which is too few to rely on.")
+        if index == 0 and len(ids) < window and (len(text) < 2 or len(ids) <= first_target):
+            raise InputError(
+                f"{options.data}: too short to score, at {len(text)} token(s). Give more text"
+                + (", or a smaller --min-context." if options.min_context else ".")
+            )
         if len(ids) <= first_target:
             tally.details["unscored_tail_tokens"] = len(text)
             return

@@ -24,6 +24,7 @@ from quantkit.evaluation.baseline import Baseline
 from quantkit.evaluation.intervals import Estimate
 from quantkit.export.gguf.container import read_container
 from quantkit.quant.recipe import resolve_recipe
+from quantkit.workflows.jobs import read_jobs
 from support import tiny, tiny_tokenizers
 
 _SMALL = {"num_hidden_layers": 1}
@@ -114,6 +115,16 @@ def recipe(folder: Path) -> Target:
     return Target(seeds, lambda path: resolve_recipe(recipe=path).to_toml())
 
 
+def job(folder: Path) -> Target:
+    tiny.write_model("llama", folder / "model", **_SMALL)
+    (folder / "a.txt").write_text(_TABLES["f.txt"])
+    first = (
+        'model = "model"\nname = "a"\ndata = "a.txt"\nlimit = 8\nrequire = ["kl<=0.005"]\npresets = ["plain", "fast"]\n'
+    )
+    second = 'model = "org/name"\nrevision = "main"\n[calibrate]\ndata = "a.txt"\n[[variants]]\nrecipe = { bits = 4 }\n'
+    return Target(_texts(folder, {"a.toml": first, "b.toml": second}), read_jobs)
+
+
 def requirement(folder: Path) -> Target:
     estimates = dict.fromkeys(("kl", "top1_agreement", "quantized.bytes"), Estimate(0.004, 0.003, 0.006, True))
 
@@ -201,7 +212,7 @@ def arrays(folder: Path) -> Target:
 TARGETS = {
     make.__name__: make
     for make in (
-        *(quantized, safetensors, config, qtensor, gguf, recipe, requirement, baseline),
+        *(quantized, safetensors, config, qtensor, gguf, recipe, job, requirement, baseline),
         *(table, labels, preprocessing, image, audio, arrays),
     )
 }

@@ -1,0 +1,160 @@
+import csv
+import io
+import json
+import random
+
+import pytest
+
+from quantkit.base import limits
+from quantkit.base.errors import InputError
+
+ROWS = [("A warm, funny film", 1), ('The caf\xe9 is "bad"', 0), ("It is so so", 0), ("We loved it", 1)]
+CLEAN = 'text,label\n"A warm, funny film",1\n"The caf\xe9 is ""bad""",0\nIt is so so,0\nWe loved it,1\n'
+TABBED = "".join(f"{text}\t{label}\n" for text, label in ROWS)
+RECORDS = [{"Sentence": text, "label": label} for text, label in ROWS]
+SAVED = {
+    "byte-order mark": ("a.csv", CLEAN.encode("utf-8-sig")),
+    "UTF-16": ("a.csv", CLEAN.encode("utf-16")),
+    "UTF-16 with no mark": ("a.csv", CLEAN.encode("utf-16-be")),
+    "Windows-1252": ("a.csv", CLEAN.encode("cp1252")),
+    "CRLF": ("a.csv", CLEAN.replace("\n", "\r\n")),
+    "CR": ("a.csv", CLEAN.replace("\n", "\r")),
+    "no last line end": ("a.csv", CLEAN.strip()),
+    "semicolons": ("a.csv", "text;label\n" + TABBED.replace("\t", ";")),
+    "Excel's hint": ("a.csv", "sep=|\ntext|label\n" + TABBED.replace("\t", "|")),
+    "empty rows": ("a.csv", "\n" + CLEAN.replace(",0\n", ",0\n\n,\n")),
+    "a title": ("a.csv", "Reviews\nExported on Monday\n\n" + CLEAN),
+    "a title that a spreadsheet padded": ("a.csv", "Reviews,\n,\n" + CLEAN),
+    "no header": ("a.csv", CLEAN.partition("\n")[2]),
+    "no header and the label first": ("a.tsv", "".join(f"{label}\t{text}\n" for text, label in ROWS)),
+    "an index": ("a.tsv", "\ttext\tlabel\n" + "".join(f"{n}\t{a}\t{b}\n" for n, (a, b) in enumerate(ROWS))),
+    "an empty last column": ("a.csv", CLEAN.replace("\n", ",\n")),
+    "capitals": ("A.CSV", CLEAN.replace("text,label", " TEXT , Label ")),
+    "labels by name": ("a.csv", CLEAN.replace(",1", ",Positive").replace(",0", ", NEGATIVE.")),
+    "labels as decimals": ("a.tsv", TABBED.replace("1\n", "1,0\n").replace("0\n", "0,0\n").replace(",0,0", ",0")),
+    "generic labels": ("a.csv", CLEAN.replace(",1", ",LABEL_1").replace(",0", ",label_0")),
+    "truth values": ("a.csv", CLEAN.replace(",1", ",TRUE").replace(",0", ",FALSE")),
+    "two files joined": ("a.csv", CLEAN.replace("It is so", "text,label\nIt is so")),
+    "tabs under another name": ("a.csv", "text\tlabel\n" + TABBED),
+    "Excel's Unicode text": ("a.txt", ("text\tlabel\n" + TABBED).encode("utf-16")),
+    "JSON Lines": ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
+    "JSON Lines under another name": ("a.json", "\n".join(map(json.dumps, RECORDS))),
+    "a JSON list": ("a.json", json.dumps(RECORDS, indent=2)),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it_gives_the_same_samples(read, form):
+    saved = read("classifier", *SAVED[form])
+    assert saved.rows == ROWS
+    assert saved.data["hash"] == read("classifier", "clean.csv", CLEAN).data["hash"]
+
+
+def test_the_hash_follows_texts_and_labels(read):
+    forms = (CLEAN, CLEAN.replace("loved", "liked"), CLEAN.replace("it,1", "it,0"))
+    assert len({read("classifier", "a.csv", form).data["hash"] for form in forms}) == 3
+
+
+def test_unbalanced_quotes_swallow_no_rows(read):
+    texts = ['"a start', "a middle", 'an end"', '" alone', 'say "this" now', "the last"]
+    content = "sentence\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
+    assert read("classifier", "a.tsv", content).rows == [(text, 1) for text in texts]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";"])
+def test_what_the_csv_module_writes_is_read_back(read, delimiter):
+    generator, file = random.Random(0), io.StringIO()
+    rows = [("a" + "".join(generator.choices('ab ,;"\n\t', k=9)) + "z", n % 2) for n in range(200)]
+    csv.writer(file, delimiter=delimiter).writerows([("text", "label"), *rows])
+    assert read("classifier", "a.csv", file.getvalue()).rows == rows
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "A man sings.,A man is singing.,4.5\nA dog runs.,It is raining.,0.25\n",
+        "A man sings.;A man is singing.;4,5\nA dog runs.;It is raining.;0,25\n",
+        'Score,Sentence 1,Sentence 2\n"4,5",A man sings.,A man is singing.\n.25,A dog runs.,It is raining.\n',
+    ],
+)
+@pytest.mark.parametrize("model", ["embeddings", "reranker"])
+def test_pairs_have_scores(read, model, content):
+    reading = read(model, "a.csv", content)
+    assert reading.rows == [("A man sings.\nA man is singing.", 4.5), ("A dog runs.\nIt is raining.", 0.25)]
+    assert (reading.samples[0].second is None) == (model == "reranker")
+
+
+def test_commas_in_a_lone_column_are_text(read):
+    lines = ["Well, it is good", "No, not at all", "Yes, yes, yes"]
+    assert [text for text, _ in read("embeddings", "a.csv", "\n".join(["text", *lines])).rows] == lines
+    assert [text for text, _ in read("embeddings", "a.txt", "\n".join(lines)).rows] == lines
+
+
+def test_no_row_is_dropped_or_cut_without_a_count(read):
+    content = f"Title\ntext,label\n,1\n\u200b,1\n\n{'good ' * 500},1\nit is bad,\n"
+    reading = read("classifier", "a.csv", content)
+    reasons = {"rows with no text": 1, "rows with no tokens": 1, "title lines above the table": 1}
+    counts = {"units": 2, "skipped": 3, "skipped_reasons": reasons, "truncated": 1, "unlabelled": 1, "blank_lines": 1}
+    assert counts.items() <= reading.data.items()
+    assert all(words in reading.warnings for words in ("rows with no text (1)", "cut 1 of 2", "1 of 2 rows have no"))
+
+
+def test_flags_settle_what_is_ambiguous(read):
+    content = "a,b,mood\nit is good,so it is,up\nit is bad,not at all,down\nwe go,we do,up\n"
+    reading = read("classifier", "a.csv", content, text_column="B", label_column=3, labels="down,up")
+    assert reading.rows == [("so it is", 1), ("not at all", 0), ("we do", 1)]
+    assert "If 'mood' holds them, give --label-column" in read("classifier", "a.csv", "text,mood\nwe go,up\n").warnings
+    russian = "\u043e\u0447\u0435\u043d\u044c \u0445\u043e\u0440\u043e\u0448\u043e"
+    with pytest.raises(InputError, match="--encoding"):
+        read("classifier", "a.txt", russian.encode("cp1251"))
+    assert read("classifier", "a.txt", encoding="cp1251").rows == [(russian, None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.csv", "a,b\nit is good,so it is\nit is bad,not so\n", {}, "--header or --no-header"),
+        ("a.csv", "a,b\nit is good,so it is\nit is bad,not so\n", {"header": True}, "--text-column"),
+        ("a.csv", CLEAN, {"text_column": "txet"}, "Did you mean 'text'"),
+        ("a.csv", CLEAN + "good, very good,1\n", {}, "line 6: 3 cells.*--delimiter"),
+        ("a.csv", CLEAN + "good,2\n", {}, "line 6: label '2'.*--labels"),
+        ("a.csv", CLEAN + "good,postive\n", {}, "Did you mean 'positive'"),
+        ("a.csv", CLEAN, {"labels": "a,b,c"}, "3 names, and the model has 2"),
+        ("a.csv", CLEAN.encode() * 9 + b"\xff,1", {}, "line 46: not valid utf-8"),
+        ("a.csv", "text,label\n", {}, "holds no row"),
+        ("a.csv", "", {}, "holds no row"),
+        ("a.csv", "version https://git-lfs.github.com/spec/v1\n", {}, "Git LFS pointer"),
+        ("a.xlsx", b"PK\x03\x04\0\0", {}, "Save the sheet as CSV"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', {}, "line 2: not valid JSON"),
+        ("absent.csv", None, {}, "no such file"),
+    ],
+)
+def test_a_refusal_names_the_place_and_the_way_out(read, name, content, options, message):
+    with pytest.raises(InputError, match=message):
+        read("classifier", name, content, **options)
+
+
+def test_a_line_past_the_limit_is_refused(read):
+    with pytest.raises(InputError, match="line 2: longer than the limit"):
+        read("classifier", "a.csv", "text\n" + "a" * (limits.LINE_BYTES + 1))
+
+
+def test_calibration_minds_no_labels_and_says_how_little_there_is(read):
+    reading = read("classifier", "a.csv", "text,label\ngood,x\nbad,y\nso so,z\n", calibration=True, limit=300)
+    assert reading.data["units"] == 3
+    assert "asks for 300 rows, and there are only 3" in reading.warnings
+
+
+def test_a_row_may_have_several_labels(read):
+    rows = [["a", "C"], [1, 0, 1], "a; c", [2, 0], []]
+    content = "\n".join(json.dumps({"text": "good", "labels": labels}) for labels in rows)
+    assert [label for _, label in read("tags", "a.jsonl", content).rows] == [(0, 2)] * 4 + [()]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("n.txt", "down\r\nup\r\n"), ("n.json", '["down", "up"]'), ("n.json", '{"up": 1, "down": 0}')]
+)
+def test_class_names_may_be_in_a_file(read, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    reading = read("classifier", "a.csv", "text,label\ngood,up\nbad,down\n", labels=tmp_path / name)
+    assert reading.rows == [("good", 1), ("bad", 0)]
