@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.harness import made
+
 Inputs = dict[str, np.ndarray]
 
 
@@ -20,15 +22,6 @@ def _config(folder: Path) -> dict[str, Any]:
 
 def _convolutional(folder: Path) -> bool:
     return _config(folder)["model_type"] == "resnet"
-
-
-def _made(file: Path, make: Callable[[Path], object]) -> Path:
-    """Files are kept between runs. One has its name only once it is whole."""
-    if not file.exists():
-        partial = file.with_name(f"partial-{file.name}")
-        make(partial)
-        partial.replace(file)
-    return file
 
 
 def onnx_float(folder: Path, work: Path, inputs: Inputs) -> Path:
@@ -54,7 +47,7 @@ def onnx_float(folder: Path, work: Path, inputs: Inputs) -> Path:
                 FirstOutput().eval(), example, file, input_names=list(inputs), dynamic_axes=axes, dynamo=False
             )
 
-    return _made(work / "float.onnx", export)
+    return made(work / "float.onnx", export)
 
 
 def onnx_int8(folder: Path, work: Path, inputs: Inputs, signed: bool = True) -> Path:
@@ -79,7 +72,7 @@ def onnx_int8(folder: Path, work: Path, inputs: Inputs, signed: bool = True) -> 
             file, file, Reader(), per_channel=True, activation_type=q.QuantType.QUInt8, weight_type=weights
         )
 
-    return _made(work / ("int8.onnx" if signed else "uint8.onnx"), quantize)
+    return made(work / ("int8.onnx" if signed else "uint8.onnx"), quantize)
 
 
 def openvino_int8(folder: Path, work: Path, inputs: Inputs) -> Path:

@@ -1,0 +1,120 @@
+"""Encoders and image models, beside ONNX Runtime and OpenVINO."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import quantkit
+from benchmarks import encoder_peers as peers
+from benchmarks.harness import Limits, Setup, Table, Trial, figure, interleave, timed, times
+from quantkit.architectures.model import Model
+from quantkit.backends import Packed, Tensor
+from quantkit.backends.native.backend import NativeBackend
+from quantkit.backends.protocol import Cache, Sequences
+from quantkit.backends.specs import ConvSpec
+from quantkit.checkpoint.locate import locate
+
+MODELS = {
+    "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
+    "DistilBERT": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "ViT-B/16": "google/vit-base-patch16-224",
+    "ResNet-50": "microsoft/resnet-50",
+}
+BATCHES = (8, 1)
+TOKENS = 128
+PEERS = {
+    "ORT float": (peers.onnx_float, peers.onnx_runner),
+    "ORT int8": (peers.onnx_int8, peers.onnx_runner),
+    "OpenVINO int8": (peers.openvino_int8, peers.openvino_runner),
+}
+_SHORT_CALL = 0.05  # seconds
+
+
+def tables(setup: Setup) -> Iterator[Table]:
+    return compare(setup, {name: locate(model).weights.parent for name, model in MODELS.items()})
+
+
+def compare(setup: Setup, folders: Mapping[str, Path]) -> Iterator[Table]:
+    present = {name: peer for name, peer in PEERS.items() if "ORT" in name or importlib.util.find_spec("openvino")}
+    speeds = Table(("items a second", "batch", "float", "`plain`", "`fast`", *present, "`fast`: share of the limit"))
+    ratios = Table(("ratio", "batch", "`fast` to the faster int8 peer", "float to ORT float", "`plain` to float"))
+    for name, folder in folders.items():
+        kept = setup.work / name.replace("/", "-")
+        kept.mkdir(parents=True, exist_ok=True)
+        files = {peer: make(folder, kept, _inputs(folder, 2)) for peer, (make, _) in present.items()}
+        paths = {"float": folder} | {preset: _quantized(folder, kept / preset) for preset in ("plain", "fast")}
+        models = {form: quantkit.load(path, "native", setup.threads) for form, path in paths.items()}
+        least = _least_seconds(models["fast"], _inputs(folder, 1), setup.limits)
+        for batch in BATCHES:
+            inputs = _inputs(folder, batch)
+            calls: dict[str, Callable[[], object]] = {form: partial(model, **inputs) for form, model in models.items()}
+            calls |= {peer: present[peer][1](file, inputs, setup.threads) for peer, file in files.items()}
+            seconds = interleave({key: _settled(call) for key, call in calls.items()}, setup.repeats)
+            rates = (figure(batch / taken) for taken in seconds.values())
+            speeds.rows.append((name, str(batch), *rates, f"{batch * least / seconds['fast']:.0%}"))
+            best = min(taken for key, taken in seconds.items() if "int8" in key)
+            pairs = ((best, "fast"), (seconds["ORT float"], "float"), (seconds["float"], "plain"))
+            ratios.rows.append((name, str(batch), *(times(theirs / seconds[ours]) for theirs, ours in pairs)))
+    yield from (speeds, ratios)
+
+
+def _quantized(folder: Path, output: Path) -> Path:
+    return output if output.exists() else quantkit.quantize(folder, output, preset=output.name, limit=2)
+
+
+def _inputs(folder: Path, batch: int) -> peers.Inputs:
+    rng, config = np.random.default_rng(0), json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    if "vocab_size" not in config:
+        return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
+    ids = rng.integers(config["vocab_size"], size=(batch, TOKENS))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+
+def _settled(call: Callable[[], object]) -> Trial:
+    """It waits until the last engine's threads stop spinning. A short call is timed again, with its weights cached."""
+
+    def trial() -> float:
+        time.sleep(0.02)
+        seconds = timed(call)()
+        return timed(call)() if seconds < _SHORT_CALL else seconds
+
+    return trial
+
+
+class _Counting(NativeBackend):
+    """Adds up the multiplications and additions of products, and those of attention, which is float."""
+
+    products = attended = 0
+
+    def linear(self, x: Tensor, layer: Packed, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+        y = super().linear(x, layer, activation, residual)
+        self.products += 2 * y.size * x.shape[1]
+        return y
+
+    def pack_conv(self, spec: ConvSpec) -> Packed:
+        return super().pack_conv(spec), math.prod(spec.weight.shape[1:])
+
+    def conv(self, x: Tensor, layer: Packed, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+        y = super().conv(x, layer[0], activation, residual)
+        self.products += 2 * y.size * layer[1]
+        return y
+
+    def attention(self, qkv: Tensor, layer: Packed, sequences: Sequences, cache: Cache | None = None) -> Tensor:
+        y = super().attention(qkv, layer, sequences, cache)
+        self.attended += 4 * y.size * sequences.longest
+        return y
+
+
+def _least_seconds(model: Model, inputs: peers.Inputs, limits: Limits) -> float:
+    ops = _Counting(model.backend.threads, model.backend.kernels)
+    Model(model.network, ops)(**inputs)
+    model.network.release()
+    return ops.products / limits.int8_operations + ops.attended / limits.float_operations
