@@ -6,6 +6,9 @@
 constexpr int TILE = 128, THREADS = 256;
 constexpr int STAGES = 4;  // 72 KiB, which every card from Ampere on has
 
+// What a scale covers: whole rows, blocks of any span or, as a number, symmetric blocks of 32 or 64.
+constexpr int WHOLE = -1, ANY_SPAN = 0;
+
 // Two steps of 32 codes for each input row and each output, with the scales of the blocks that they lie in.
 struct Stage {
   int4 inputs[TILE * 4], weights[TILE * 4];
@@ -15,79 +18,125 @@ struct Stage {
 // Chunks are permuted so that one chunk of eight neighbouring rows covers all banks.
 INLINE int slot(int row, int chunk) { return row * 4 + (chunk ^ (row / 2 % 4)); }
 
-// A thread loads one 16-byte chunk of two input rows and two outputs into each stage. Rows past the end repeat the
-// last.
-template <bool Blocked>
+// A thread block's results: from `row` and `column` on, in a group whose outputs end at `end`.
+struct Place {
+  int row, column, group, end;
+};
+
+// A thread loads one 16-byte chunk of two input rows and two outputs into each stage, and the scales of one side.
+// Outputs past the end repeat the last.
+template <int Span>
 struct Loader {
   const Codes& x;
   const Matrix& w;
   const Window& window;
-  Corner corners[2];
-  int outputs[2], group, at, within, tap_y = 0, tap_x = 0;
+  const Place& place;
+  const Corner* corners;
+  const i8* inputs[2];  // of the pixels under the kernel's present position
+  const float* scales[2];
+  bool inside[2];
+  int at = threadIdx.x % 4 * 16, within = at + w.blocks * w.span, tap_y = 0, tap_x = -1;
 
-  INLINE Loader(const Codes& x, const Matrix& w, const Window& window, int row, int rows, int column, int end,
-                int group)
-      : x(x), w(w), window(window), group(group), at(threadIdx.x % 4 * 16), within(at) {
+  INLINE int output(int i) const { return min(place.column + int(threadIdx.x / 4) + 64 * i, place.end - 1); }
+
+  INLINE void move_on(int run) {
+    for (; within >= run; within -= run) {
+      if (++tap_x == window.kernel_width) tap_x = 0, ++tap_y;
+    }
     UNROLL for (int i = 0; i < 2; ++i) {
-      corners[i] = corner_of(window, min(row + int(threadIdx.x / 4) + 64 * i, rows - 1));
-      outputs[i] = min(column + int(threadIdx.x / 4) + 64 * i, end - 1);
+      const i64 pixel = pixel_under(window, corners[threadIdx.x / 4 + 64 * i], tap_y, tap_x);
+      const i64 source = pixel < 0 ? 0 : pixel * window.groups + place.group;
+      const i64 tap = (i64(output(i)) * window.kernel_height + tap_y) * window.kernel_width + tap_x;
+      inside[i] = pixel >= 0, inputs[i] = x.codes + source * run;
+      scales[i] = threadIdx.x % 2 ? w.scales + tap * w.blocks : x.scales + source * w.blocks;
     }
   }
 
   INLINE void load_next(Stage& stage) {
     const int chunk = threadIdx.x % 4, run = w.blocks * w.span;
     if (at >= w.stride) return;
-    for (; within >= run; within -= run) {
-      if (++tap_x == window.kernel_width) tap_x = 0, ++tap_y;
-    }
-    const int block = Blocked ? within / w.span : 0;
+    if (within >= run) move_on(run);
     UNROLL for (int i = 0; i < 2; ++i) {
       const int row = threadIdx.x / 4 + 64 * i;
-      const i64 pixel = pixel_under(window, corners[i], tap_y, tap_x);
-      const i64 source = pixel < 0 ? 0 : pixel * window.groups + group;
-      if (!Blocked && pixel < 0 && x.offsets) {
-        const int zeros = unsigned(-x.offsets[corners[i].image] & 255) * FOUR_ONES;
+      if (Span == WHOLE && !inside[i] && x.offsets) {
+        const int zeros = unsigned(-x.offsets[corners[row].image] & 255) * FOUR_ONES;
         stage.inputs[slot(row, chunk)] = make_int4(zeros, zeros, zeros, zeros);
       } else {
-        copy16(&stage.inputs[slot(row, chunk)], x.codes + source * run + within, pixel >= 0);
+        copy16(&stage.inputs[slot(row, chunk)], inputs[i] + within, inside[i]);
       }
-      copy16(&stage.weights[slot(row, chunk)], w.values + i64(outputs[i]) * w.stride + at);
-      if (Blocked && chunk % 2 == 0) {
-        copy4(&stage.input_scales[chunk / 2][row], x.scales + source * w.blocks + block, pixel >= 0);
-      } else if (Blocked) {
-        const i64 tap = (i64(outputs[i]) * window.kernel_height + tap_y) * window.kernel_width + tap_x;
-        copy4(&stage.weight_scales[chunk / 2][row], w.scales + tap * w.blocks + block);
-      }
+      copy16(&stage.weights[slot(row, chunk)], w.values + i64(output(i)) * w.stride + at);
+      if (Span == WHOLE) continue;
+      float* to = &(chunk % 2 ? stage.weight_scales : stage.input_scales)[chunk / 2][row];
+      copy4(to, scales[i] + unsigned(within) / (Span > 0 ? Span : w.span), chunk % 2 || inside[i]);
     }
     at += 64, within += 64;
   }
 };
 
-// A thread's exact sums: rows 8 apart, by pairs of columns 8 apart. Affine weights also need each row's sum of codes,
-// which is a product with ones.
+// Where a thread's results begin within the tile. They lie in rows 8 apart, by pairs of columns 8 apart.
+INLINE int own_row() { return threadIdx.x / 128 * 64 + threadIdx.x % 32 / 4; }
+INLINE int own_column() { return threadIdx.x / 32 % 4 * 32 + threadIdx.x % 4 * 2; }
+
+// One step of a warp's 32 outputs.
+struct Outputs {
+  int words[2][4];
+
+  INLINE void load(const Stage& stage, int step) {
+    const int lane = threadIdx.x % 32, first = threadIdx.x / 32 % 4 * 32 + lane / 16 * 8 + lane % 8;
+    UNROLL for (int j = 0; j < 2; ++j) {
+      load_tiles(words[j], &stage.weights[slot(first + 16 * j, 2 * step + lane / 8 % 2)]);
+    }
+  }
+
+  INLINE void multiply(int (&top)[4][2], int (&bottom)[4][2], const int (&a)[4]) const {
+    UNROLL for (int j = 0; j < 4; ++j) {
+      multiply_tiles(top[j], bottom[j], a, words[j / 2][j % 2 * 2], words[j / 2][j % 2 * 2 + 1]);
+    }
+  }
+};
+
+// One step of the 16 inputs that hold a thread's rows `i` and `i` + 1.
+INLINE void load_inputs(int (&a)[4], const Stage& stage, int step, int i) {
+  const int lane = threadIdx.x % 32;
+  load_tiles(a, &stage.inputs[slot(threadIdx.x / 128 * 64 + 8 * i + lane % 16, 2 * step + lane / 16)]);
+}
+
+// A thread's exact sums. Affine weights also need each row's sum of codes, which is a product with ones.
 struct Sums {
   int products[8][4][2] = {}, codes[8][2] = {};
 
   INLINE void add_step(const Stage& stage, int step, bool affine) {
-    const int lane = threadIdx.x % 32, top = threadIdx.x / 128 * 64, left = threadIdx.x / 32 % 4 * 32;
-    int b[2][4];
-    UNROLL for (int j = 0; j < 2; ++j) {
-      load_tiles(b[j], &stage.weights[slot(left + 16 * j + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2)]);
-    }
+    Outputs b;
+    b.load(stage, step);
     UNROLL for (int i = 0; i < 8; i += 2) {
       int a[4];
-      load_tiles(a, &stage.inputs[slot(top + 8 * i + lane % 16, 2 * step + lane / 16)]);
-      UNROLL for (int j = 0; j < 4; ++j) {
-        multiply_tiles(products[i][j], products[i + 1][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
-      }
+      load_inputs(a, stage, step, i);
+      b.multiply(products[i], products[i + 1], a);
       if (affine) multiply_tiles(codes[i], codes[i + 1], a, FOUR_ONES, FOUR_ONES);
     }
   }
 };
 
-// Where a thread's results begin within the tile.
-INLINE int own_row() { return threadIdx.x / 128 * 64 + threadIdx.x % 32 / 4; }
-INLINE int own_column() { return threadIdx.x / 32 % 4 * 32 + threadIdx.x % 4 * 2; }
+// A block that lies within one stage is scaled as soon as it is summed, so its sums take few registers.
+template <int Steps>
+INLINE void add_short_block(float (&v)[8][4][2], const Stage& stage, int step) {
+  Outputs b[Steps];
+  float2 scales[4];
+  UNROLL for (int s = 0; s < Steps; ++s) b[s].load(stage, step + s);
+  UNROLL for (int j = 0; j < 4; ++j) scales[j] = *(const float2*)&stage.weight_scales[step][own_column() + 8 * j];
+  UNROLL for (int i = 0; i < 8; i += 2) {
+    int a[4], sums[2][4][2] = {};
+    UNROLL for (int s = 0; s < Steps; ++s) {
+      load_inputs(a, stage, step + s, i);
+      b[s].multiply(sums[0], sums[1], a);
+    }
+    UNROLL for (int n = 0; n < 16; ++n) {
+      const int half = n / 8, j = n % 8 / 2;
+      const float sum = sums[half][j][n % 2] * stage.input_scales[step][own_row() + 8 * (i + half)];
+      v[i + half][j][n % 2] = fmaf(sum, n % 2 ? scales[j].y : scales[j].x, v[i + half][j][n % 2]);
+    }
+  }
+}
 
 // Add a finished block's sums, scaled, to the results, and start the sums again.
 INLINE void fold_block(float (&v)[8][4][2], Sums& sums, const Stage& stage, int step, const Matrix& w, int block,
@@ -130,44 +179,52 @@ INLINE void scale_whole(float (&v)[8][4][2], const Sums& sums, const Codes& x, c
   }
 }
 
-template <bool Blocked>
+template <int Span>
 INLINE void product(const Codes& x, const Matrix& w, const Window& window, const Output& out) {
-  enter();
+  __shared__ Corner corners[TILE];
   Stage* stages = (Stage*)dynamic_shared();
   const int outputs = out.columns / window.groups, across = ceil_div(outputs, TILE), down = ceil_div(out.rows, TILE);
   const int group = blockIdx.x / down / across, end = (group + 1) * outputs;
-  const int row = blockIdx.x % down * TILE, column = group * outputs + blockIdx.x / down % across * TILE;
-  Loader<Blocked> loader(x, w, window, row, out.rows, column, end, group);
+  const Place place = {int(blockIdx.x % down * TILE), int(group * outputs + blockIdx.x / down % across * TILE), group,
+                       end};
+  if (threadIdx.x < TILE) corners[threadIdx.x] = corner_of(window, min(place.row + int(threadIdx.x), out.rows - 1));
+  enter();
+  Loader<Span> loader = {x, w, window, place, corners};
   Sums sums;
   float v[8][4][2] = {};
   int block = 0, block_end = w.span;
   ROLLED for (int turn = 1 - STAGES; turn * 64 < w.stride; ++turn) {
     await_copies<STAGES - 2>();
     __syncthreads();
-    loader.load_next(stages[(turn + STAGES - 1) % STAGES]);
+    loader.load_next(stages[unsigned(turn + STAGES - 1) % STAGES]);
     commit_copies();
     if (turn < 0) continue;
-    UNROLL for (int step = 0; step < 2; ++step) {
+    const Stage& stage = stages[unsigned(turn) % STAGES];
+    UNROLL for (int step = 0; step < 2; step += Span == 64 ? 2 : 1) {
       const int done = turn * 64 + step * 32 + 32;
       if (done > w.stride) break;
-      sums.add_step(stages[turn % STAGES], step, w.zero_points);
-      if (Blocked && done == block_end) {
-        fold_block(v, sums, stages[turn % STAGES], step, w, block++, column + own_column(), end);
+      if constexpr (Span >= 32) {
+        add_short_block<Span / 32>(v, stage, step);
+      } else {
+        sums.add_step(stage, step, w.zero_points);
+      }
+      if (Span == ANY_SPAN && done == block_end) {
+        fold_block(v, sums, stage, step, w, block++, place.column + own_column(), end);
         block_end += w.span;
       }
     }
   }
-  if (!Blocked) {
-    const int pixels = window.out_height * window.out_width;
-    scale_whole(v, sums, x, w, pixels, row + own_row(), out.rows, column + own_column(), end);
+  const int row = place.row + own_row(), column = place.column + own_column();
+  if (Span == WHOLE) scale_whole(v, sums, x, w, window.out_height * window.out_width, row, out.rows, column, end);
+  finish<8, 8>(v, out, row, column, end);
+}
+
+#define PRODUCT(name, span, blocks)                                                                   \
+  KERNEL void __launch_bounds__(THREADS, blocks) name(Codes x, Matrix w, Window window, Output out) { \
+    product<span>(x, w, window, out);                                                                 \
   }
-  finish<8, 8>(v, out, row + own_row(), column + own_column(), end);
-}
 
-KERNEL void __launch_bounds__(THREADS, 2) tiled_codes(Codes x, Matrix w, Window window, Output out) {
-  product<false>(x, w, window, out);
-}
-
-KERNEL void __launch_bounds__(THREADS) tiled_blocks(Codes x, Matrix w, Window window, Output out) {
-  product<true>(x, w, window, out);
-}
+PRODUCT(tiled_codes, WHOLE, 2)
+PRODUCT(tiled_blocks, ANY_SPAN, 1)
+PRODUCT(tiled_blocks_32, 32, 2)
+PRODUCT(tiled_blocks_64, 64, 2)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.util
+import os
+import sys
 import warnings
 
 from quantkit.backends.cuda.compiler import source_folder
@@ -13,7 +16,27 @@ _INSTALL = 'in the quantkit checkout, run pip install ".[cuda13]", or ".[cuda12]
 
 
 @functools.cache
+def driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def unavailable() -> str | None:
+    reason, process = _examined()
+    if reason is None and process != os.getpid():
+        return 'CUDA does not work in a fork of a process that has used it (use the "spawn" start method)'
+    return reason
+
+
+@functools.cache
+def _examined() -> tuple[str | None, int]:
+    return _missing_part(), os.getpid()
+
+
+def _missing_part() -> str | None:
+    try:
+        driver_library()
+    except OSError:
+        return "no NVIDIA GPU driver was found"
     if importlib.util.find_spec("cupy") is None:
         return f"CuPy is not installed ({_INSTALL})"
     if not source_folder().is_dir():

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from quantkit.backends import specs
-from quantkit.backends.checks import check_indices, check_rank, check_shape, host_tensor
+from quantkit.backends import cuda, specs
+from quantkit.backends.checks import check_indices, check_rank, check_shape, host_tensor, reshaped
 from quantkit.backends.cuda import graphs
 from quantkit.backends.cuda.attention import Attention, check_sequences
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat, threads_for
-from quantkit.backends.cuda.memory import Indices, dense, empty, fill, on_device
+from quantkit.backends.cuda.memory import Indices, dense, empty, fill, on_device, wait
 from quantkit.backends.cuda.norms import Norm
 from quantkit.backends.cuda.operands import Window, activation_code
 from quantkit.backends.cuda.products import Conv, Linear, Table
@@ -53,10 +53,13 @@ class CudaBackend:
         self.kernels, self.precision = card().name, precision
 
     def upload(self, array: np.ndarray) -> Tensor:
+        if reason := cuda.unavailable():  # as in a forked process
+            raise InputError(f"The cuda backend cannot run: {reason}.")
         array = host_tensor(array)
         return fill(empty(array.shape, np.int32, Indices), array) if array.dtype == np.int32 else on_device(array)
 
     def download(self, x: Tensor) -> np.ndarray:
+        wait()
         return np.asarray(x.get())
 
     def write(self, x: Tensor, array: np.ndarray) -> None:
@@ -153,10 +156,7 @@ class CudaBackend:
         return y
 
     def reshape(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-        try:
-            return x.reshape(shape)
-        except ValueError:
-            raise InputError(f"Shape {list(x.shape)} cannot become {list(shape)}.") from None
+        return reshaped(x, shape)
 
     def to_nhwc(self, x: Tensor) -> Tensor:
         return _transposed(x, 2)

@@ -6,12 +6,12 @@ import ctypes
 import functools
 import itertools
 import struct
-import sys
 import threading
 from typing import Any, NamedTuple
 
 import cupy
 
+from quantkit.backends.cuda import driver_library
 from quantkit.backends.cuda.compiler import machine_code
 from quantkit.backends.cuda.memory import out_of_memory
 from quantkit.backends.protocol import Tensor
@@ -44,21 +44,16 @@ def card() -> Card:
     return Card(found["name"].decode(), capability, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
 def _call(function: str, *arguments: Any) -> None:
     if not hasattr(_thread, "has_context"):
         cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())
         _thread.has_context = True
-    status = getattr(_library(), function)(*arguments)
+    status = getattr(driver_library(), function)(*arguments)
     if status == _OUT_OF_MEMORY:
         raise out_of_memory()
     if status:
         text = ctypes.c_char_p(b"unknown error")
-        _library().cuGetErrorString(status, ctypes.byref(text))
+        driver_library().cuGetErrorString(status, ctypes.byref(text))
         raise QuantkitError(f"The GPU failed in {function}: {(text.value or b'').decode()} ({status}).")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from typing import Any
 
 import cupy
@@ -11,6 +12,9 @@ import numpy as np
 from quantkit.backends.protocol import Tensor
 from quantkit.base.errors import InputError
 from quantkit.base.units import format_size
+
+_BUSY_SECONDS = 0.01  # longer than a step of decoding, for which waking from sleep would be too slow
+_QUEUED_BYTES = 2**16  # CUDA queues copies up to this size, and waits for its stream before a larger one
 
 
 class Indices(cupy.ndarray):
@@ -39,7 +43,17 @@ def empty(shape: tuple[int, ...], dtype: Any = np.float32, kind: Any = cupy.ndar
         raise out_of_memory(math.prod(shape) * np.dtype(dtype).itemsize) from None
 
 
+def wait() -> None:
+    """For the queued work. CUDA's own waits cannot be interrupted, and a large batch takes seconds."""
+    stream, start = cupy.cuda.get_current_stream(), time.perf_counter()
+    while not stream.done:
+        if time.perf_counter() - start > _BUSY_SECONDS:
+            time.sleep(_BUSY_SECONDS / 50)
+
+
 def fill(x: Tensor, array: np.ndarray) -> Tensor:
+    if array.nbytes > _QUEUED_BYTES:
+        wait()
     if array.size:
         x.set(np.require(array, x.dtype, "C"))
     if isinstance(x, Indices):

@@ -55,21 +55,19 @@ def _integer_product(x: Codes, matrix: Matrix, out: Output) -> None:
 
 
 def _tiled(x: Codes, matrix: Matrix, window: Window, out: Output) -> None:
-    matrix = weights.as_int8(matrix)
-    if (
-        card().capability == 90
-        and window == Window()
-        and not matrix.blocked
-        and matrix.zero_points is None
-        and out.rows
-    ):
+    if not out.rows:
+        return
+    matrix, symmetric = weights.as_int8(matrix), matrix.zero_points is None
+    if card().capability == 90 and window == Window() and symmetric and not matrix.blocked:
         pairs = min(ceil_div(out.rows, 256) * ceil_div(out.columns, 256), card().multiprocessors // 2)
         maps = tensor_map(x.codes), tensor_map(matrix.values)
         launch("hopper.hopper_codes", 2 * pairs, 384, *maps, x, matrix, out, shared_bytes=_HOPPER_BYTES)
-    else:
-        tiles = ceil_div(out.rows, 128) * ceil_div(out.columns // window.groups, 128) * window.groups
-        kernel = "tiles.tiled_blocks" if matrix.blocked else "tiles.tiled_codes"
-        launch(kernel, tiles, 256, x, matrix, window, out, shared_bytes=_TILED_BYTES)
+        return
+    kernel = "tiles.tiled_blocks" if matrix.blocked else "tiles.tiled_codes"
+    if matrix.blocked and symmetric and matrix.span in (32, 64):
+        kernel += f"_{matrix.span}"
+    tiles = ceil_div(out.rows, 128) * ceil_div(out.columns // window.groups, 128) * window.groups
+    launch(kernel, tiles, 256, x, matrix, window, out, shared_bytes=_TILED_BYTES)
 
 
 def _float_product(x: Tensor, matrix: Matrix, out: Output, narrow: bool) -> None:
