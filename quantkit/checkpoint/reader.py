@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -133,7 +134,8 @@ def _with_recorded_config(checkpoint: Checkpoint) -> Checkpoint:
     if not record or record.source.config is None:
         return checkpoint
     for folder in (checkpoint.location.folder, checkpoint.location.weights.parent / record.source.config):
-        if folder and (folder / "config.json").is_file() and not checkpoint.with_folder(folder).changed_sidecar():
+        # Unlike Path.is_file, it takes any string.
+        if folder and os.path.isfile(folder / "config.json") and not checkpoint.with_folder(folder).changed_sidecar():  # noqa: PTH113
             return checkpoint.with_folder(folder.resolve())
     return checkpoint.with_folder(None)
 

@@ -74,8 +74,8 @@ def bench(
             raise InputError("--preset is for a float model, and this one is already quantized.")
         pair = open_pair(model, against, revision, config, architecture, threads)
         original = pair.original.network
-        if pair.network is None:
-            raise InputError(f"{pair.name}: only a model that quantkit's own engine runs can be timed.")
+        if pair.checkpoint is None or pair.network is None:
+            raise InputError(f"{pair.name}: only a model that quantkit quantized can be timed.")
         ops = get_backend(backend, threads, whole_bytes([original, pair.network], batch_size, "cuda"))
         models = {"float": ready(pair.original, ops, threads), "quantized": Model(pair.network, ops)}
         workloads = _workloads(pair, batch_size, tokens, new_tokens, data)
@@ -98,9 +98,14 @@ def _workloads(pair: Pair, batch: int | None, tokens: int | None, new: int, data
         batch, tokens, new = batch or 1, tokens or min(512, most), min(new, most - 1)
         return [
             Workload(
-                f"prompt, {tokens} tokens", "tokens", batch * tokens, partial(_decoding, random_ids(batch, tokens), 0)
+                f"prompt, {tokens} tokens",
+                "tokens",
+                batch * tokens,
+                partial(decoding_seconds, random_ids(batch, tokens), 0),
             ),
-            Workload(f"decode, {new} tokens", "tokens", batch * new, partial(_decoding, random_ids(batch, 1), new)),
+            Workload(
+                f"decode, {new} tokens", "tokens", batch * new, partial(decoding_seconds, random_ids(batch, 1), new)
+            ),
         ]
     if traits.inputs[0] == "input_ids":
         batch, tokens = batch or 8, tokens or min(128, most)
@@ -119,7 +124,7 @@ def _forward(inputs: dict[str, np.ndarray], model: Model) -> float:
     return time.perf_counter() - start
 
 
-def _decoding(inputs: dict[str, np.ndarray], steps: int, model: Model) -> float:
+def decoding_seconds(inputs: dict[str, np.ndarray], steps: int, model: Model) -> float:
     """The time of `steps` steps after the first token; with none, the time until that token."""
     start = time.perf_counter()
     for index, _ in enumerate(decode(model.network, model.backend, inputs, steps + 1)):
