@@ -75,12 +75,14 @@ def digest_of(shelved: Iterable[Shelved]) -> str:
     return xxhash.xxh3_128_hexdigest("".join(sorted(sample.digest for sample in shelved)).encode())
 
 
-def write_batches(shelved: Iterable[Shelved], stem: Path) -> list[Path]:
-    """Files of padded inputs, named after `stem`."""
+def write_batches(shelved: Iterable[Shelved], stem: Path, tokens: int | None = None) -> list[Path]:
+    """Files of padded inputs, named after `stem`. Texts may be cut to their first `tokens`."""
     files = []
     for index, members in enumerate(_batches(sorted(shelved, key=lambda sample: (sample.shapes, sample.digest)))):
         files.append(stem.with_name(f"{stem.name}-{index}.npz"))
         batch = collate([inputs for member in members for inputs in _inputs(member.load())])
+        if tokens is not None:
+            batch = {name: values[:, :tokens] for name, values in batch.items()}
         np.savez(files[-1], **batch)  # type: ignore[arg-type]
     return files
 

@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from quantkit import nn
 from quantkit.architectures.base import Architecture
-from quantkit.backends import Backend, Tensor, get_backend
+from quantkit.backends import Backend, Tensor
 from quantkit.calibration.batches import load_inputs
 from quantkit.calibration.stages import run_stage
 from quantkit.calibration.statistics import Histogram, Moments
-from quantkit.execution import Executor
+from quantkit.calibration.workshop import Engine, Workshop
 from quantkit.quant import InputPlan
 
 Group = tuple[str, ...]  # the weights of the layers that share an input
@@ -56,14 +56,10 @@ class _Pass:
     """One stage, to be run on each batch. It may run twice, and on another machine."""
 
     network: Architecture
-    backend: str | Backend
-    threads: int
+    engine: Engine
     stage: int
     wanted: Wanted
     advance: bool  # save the stage's output, for the next
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"backend": self.backend if isinstance(self.backend, str) else self.backend.name}
 
 
 def _state_file(batch: Path, stage: int) -> Path:
@@ -75,7 +71,7 @@ def load_state(ops: Backend, batch: Path, stage: int) -> Tensor | None:
 
 
 def _gather(work: _Pass, file: Path) -> Gathered:
-    ops, wanted, found = get_backend(work.backend, work.threads), work.wanted, Gathered()
+    ops, wanted, found = work.engine.open(), work.wanted, Gathered()
 
     def observer(layers: tuple[nn.Weighted, ...], x: Tensor) -> None:
         group = tuple(layer.path for layer in layers)
@@ -104,15 +100,14 @@ def _save_once(file: Path, state: np.ndarray) -> None:
 @dataclass(frozen=True)
 class Walk:
     network: Architecture
-    backend: Backend
     batches: list[Path]
-    executor: Executor
+    workshop: Workshop
 
     def run(self, stage: int, wanted: Wanted, advance: bool) -> Gathered:
         """Merged in the order of the batches, whoever ran them."""
         total = Gathered()
-        work = _Pass(self.network, self.backend, self.backend.threads, stage, wanted, advance)
-        for part in self.executor.map(partial(_gather, work), self.batches):
+        work = _Pass(self.network, self.workshop.engine, stage, wanted, advance)
+        for part in self.workshop.executor.map(partial(_gather, work), self.batches):
             total.merge(part)
             del part  # or it would live on while the next is gathered
         return total

@@ -11,7 +11,6 @@ import numpy as np
 
 from quantkit import nn
 from quantkit.architectures.build import Built
-from quantkit.backends import Backend
 from quantkit.base import progress
 from quantkit.base.errors import InputError, brief
 from quantkit.calibration import folding
@@ -24,23 +23,13 @@ from quantkit.calibration.rounding import Job, round_tensor
 from quantkit.calibration.smoothing import smoothing
 from quantkit.calibration.stages import input_groups, stage_count
 from quantkit.calibration.statistics import Moments
+from quantkit.calibration.workshop import Workshop
 from quantkit.checkpoint.format import Quantized
-from quantkit.execution import Executor, Inline
 from quantkit.execution.machine import return_free_memory
 from quantkit.quant import InputPlan, Smooth
 from quantkit.quant.settings import Settings
 
 Choices = Mapping[str, Sequence[Settings]]  # every way in which each tensor is wanted
-
-
-@dataclass(frozen=True)
-class Workshop:
-    """Where and how the work runs. Only the backend changes the result."""
-
-    folder: Path  # for scratch files, which a cluster's workers must see too
-    backend: Backend
-    executor: Executor = field(default_factory=Inline)
-    memory: int | None = None  # for the whole process
 
 
 @dataclass
@@ -74,7 +63,7 @@ class _Work:
         yield from self._round(self._blind([name for name in self.waiting if name not in observed]))
         if observed:
             network = self.built.network
-            walk = Walk(network, self.workshop.backend, self.batches, self.workshop.executor)
+            walk = Walk(network, self.batches, self.workshop)
             hessians, limit = self._those("feeds_back", observed), self.workshop.memory
             stages = range(stage_count(network))
             passes = [split_passes(input_groups(network, stage), network.head, hessians, limit) for stage in stages]

@@ -29,7 +29,9 @@ class Moments:
     @classmethod
     def of(cls, x: Array, layer: nn.Weighted, products: bool, threads: int) -> Moments:
         xp = namespace(x)
-        rows = _evened(x.reshape(-1, x.shape[-1]))
+        rows = x.reshape(-1, x.shape[-1])
+        if (gains := evening(rows)) is not None:
+            rows = rows * gains[:, None]
         moments = cls(len(rows), xp.square(rows).sum(axis=0, dtype=xp.float64))
         if products:
             patches = _patches(rows.reshape(x.shape), layer) if isinstance(layer, nn.Conv2d) else rows
@@ -53,8 +55,8 @@ class Moments:
         return all(math.isfinite(float(array.max())) for array in sums)
 
 
-def _evened(rows: Array) -> Array:
-    """With the loudest rows turned down.
+def evening(rows: Array) -> Array | None:
+    """A gain for each row that turns the loudest ones down; None where there are none.
 
     A language model's first token can hold a million times the energy of the others, and would be all that the sums
     saw. The next norm divides that token's error by the same amount, so it deserves no such weight.
@@ -63,8 +65,8 @@ def _evened(rows: Array) -> Array:
     energy = xp.einsum("ij,ij->i", rows, rows)
     limit = _LOUDEST * xp.median(energy)
     if not 0 < limit < energy.max():
-        return rows
-    return rows * xp.sqrt(limit / xp.maximum(energy, limit))[:, None]
+        return None
+    return xp.sqrt(limit / xp.maximum(energy, limit))
 
 
 def patch_taps(shape: tuple[int, ...]) -> int:

@@ -22,7 +22,9 @@ def command(
     preset: Annotated[
         str | None, Option(metavar="plain|fast|accurate", help="plain, the default, needs no data; the others use it.")
     ] = None,
-    recipe: Annotated[str | None, Option(metavar="FILE.toml", help="Settings for each pattern of layers.")] = None,
+    recipe: Annotated[
+        str | None, Option(metavar="FILE.toml", help="Settings by layer; or a quantized model, for those that made it.")
+    ] = None,
     target: recipe_flags.Target = None,
     exclude: recipe_flags.Exclude = None,
     settings: dict[str, Any],

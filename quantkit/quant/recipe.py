@@ -15,9 +15,24 @@ from quantkit.quant.recipe_file import check_document, settings_in, texts, to_to
 from quantkit.quant.roles import TensorInfo
 from quantkit.quant.settings import SETTING_KEYS, Settings
 
-__all__ = ["Recipe", "RecipeLike", "Rule", "Settings", "resolve_recipe"]
+__all__ = ["Recipe", "RecipeLike", "Rule", "Settings", "pattern_for", "resolve_recipe"]
 
 _SIZE_KEYS = ("granularity", "block_size", "affine", "scale_dtype")
+
+
+def picks(pattern: str, tensor: TensorInfo) -> bool:
+    """A glob fits any run of a name's dotted parts, but `^name` is that whole name alone."""
+    if pattern.startswith("^"):
+        return pattern[1:] in (tensor.name, *tensor.aliases)
+    plain = not any(mark in pattern for mark in "*?[")
+    if plain and not any(pattern.strip(".") in name for name in (tensor.name, *tensor.aliases)):
+        return False  # a searched recipe names every tensor, and globs are slow
+    return tensor.matches(pattern)
+
+
+def pattern_for(name: str, tensors: Iterable[TensorInfo]) -> str:
+    """One that picks this tensor and no other."""
+    return f"^{name}" if any(picks(name, tensor) for tensor in tensors if tensor.name != name) else name
 
 
 @dataclass(frozen=True)
@@ -35,11 +50,11 @@ class Rule:
     def fits(self, tensor: TensorInfo) -> bool:
         if self.roles and tensor.role not in self.roles:
             return False
-        return not self.match or tensor.name in self.match or any(map(tensor.matches, self.match))
+        return not self.match or tensor.name in self.match or any(picks(pattern, tensor) for pattern in self.match)
 
     def to_dict(self) -> dict[str, Any]:
-        picks = {"match": list(self.match), "role": list(self.roles)}
-        return {key: names for key, names in picks.items() if names} | self.settings
+        lists = {"match": list(self.match), "role": list(self.roles)}
+        return {key: names for key, names in lists.items() if names} | self.settings
 
 
 @dataclass(frozen=True)
@@ -55,7 +70,7 @@ class Recipe:
 
     def settings_for(self, tensor: TensorInfo) -> Settings | None:
         """None where the tensor stays float."""
-        if any(tensor.matches(pattern) for pattern in self.exclude):
+        if any(picks(pattern, tensor) for pattern in self.exclude):
             return None
         changes = {key: value for rule in self.rules if rule.fits(tensor) for key, value in rule.settings.items()}
         settings = replace(self.defaults, **changes) if changes else self.defaults
@@ -67,7 +82,7 @@ class Recipe:
     def check_against(self, tensors: Collection[TensorInfo]) -> None:
         names = {name for tensor in tensors for name in (tensor.name, *tensor.aliases)}
         for pattern in (*self.exclude, *(pattern for rule in self.rules for pattern in rule.match)):
-            if pattern not in names and not any(tensor.matches(pattern) for tensor in tensors):
+            if pattern not in names and not any(picks(pattern, tensor) for tensor in tensors):
                 known = {*names, *(part for name in names for part in name.split("."))}
                 raise InputError(f"{brief(pattern)} matches no tensor to quantize.{suggestion(pattern, sorted(known))}")
         if not any(self.settings_for(tensor) for tensor in tensors):

@@ -7,13 +7,15 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from quantkit.architectures.base import Architecture
 from quantkit.architectures.build import Built
 from quantkit.backends import Backend, get_backend
 from quantkit.base import progress
 from quantkit.base.errors import check_keys, warn
 from quantkit.calibration import batches
 from quantkit.calibration.batches import Shelved
-from quantkit.calibration.pipeline import Rounded, Workshop, round_model
+from quantkit.calibration.pipeline import Rounded, round_model
+from quantkit.calibration.workshop import Workshop
 from quantkit.checkpoint.writer import Entry
 from quantkit.data import DataOptions, open_samples
 from quantkit.evaluation.memory import memory_limit, packed_bytes
@@ -25,6 +27,8 @@ DATA_KEYS = tuple(item.name for item in fields(DataOptions))
 # Without --limit, in batches of 1,024 tokens or four images. A Hessian has more to learn than a vector does.
 BATCHES_FOR_VECTORS, BATCHES_FOR_HESSIANS = 4, 16
 _BATCHES_FOR_RANGES = 16
+_PROBE_BATCHES = {"input_ids": 0.5, "input_values": 0.15}
+_PROBE_TOKENS = 128
 _UNITS = {"causal-lm": "window", "image-classification": "image", "speech-ctc": "clip"}
 
 
@@ -74,6 +78,16 @@ def read_shelf(built: Built, options: DataOptions, folder: Path, usual: float, c
     elif options.data is None:
         progress.note("No --data was given, so the built-in sample is used. Your own data serves better.")
     return Shelf(shelved, options, _UNITS.get(built.network.traits.task, "row"))
+
+
+def probe_batches(network: Architecture) -> float:
+    """How much data ranks the layers. The model runs on it about once for every two layers."""
+    return _PROBE_BATCHES.get(network.traits.inputs[0], 1) if probe_tokens(network) is None else 1
+
+
+def probe_tokens(network: Architecture) -> int | None:
+    """Windows are cut short for probes, as several short ones tell more than one long one."""
+    return _PROBE_TOKENS if network.traits.task == "causal-lm" else None
 
 
 def usual_batches(built: Built, chosen: Mapping[str, Settings]) -> int:

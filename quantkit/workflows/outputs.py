@@ -23,7 +23,7 @@ from quantkit.version import __version__
 _SUFFIX = ".safetensors"
 
 
-def _is_lone(output: Path) -> bool:
+def is_lone(output: Path) -> bool:
     return output.suffix.lower() == _SUFFIX
 
 
@@ -38,7 +38,7 @@ def choose_output(checkpoint: Checkpoint, output: str | Path | None, bits: int, 
     location = checkpoint.location
     path = Path(f"{location.name}-int{bits}") if output is None else Path(output).expanduser()
     inputs = [*checkpoint.files, *([location.folder] if location.folder else [])]
-    atomic.check_output(path, inputs, force, is_quantized_file if _is_lone(path) else None)
+    atomic.check_output(path, inputs, force, is_quantized_file if is_lone(path) else None)
     return path
 
 
@@ -49,9 +49,13 @@ def save_quantized(
     recipe: dict[str, Any],
     notes: dict[str, Any],
     executor: Executor,
+    texts: Mapping[str, str] | None = None,
 ) -> None:
-    """Write the model, with `entries` in place of its tensors of those names. Of a tied pair, one is kept."""
-    checkpoint, lone = built.checkpoint, _is_lone(output)
+    """Write the model, with `entries` in place of its tensors of those names. Of a tied pair, one is kept.
+
+    `texts` are further files for a folder, by name.
+    """
+    checkpoint, lone = built.checkpoint, is_lone(output)
     folder = checkpoint.location.folder
     kept = {name: Entry(tensor) for name, tensor in checkpoint.stored.items()} | dict(entries)
     kept = {name: entry for name, entry in kept.items() if name not in built.copies}
@@ -68,6 +72,8 @@ def save_quantized(
         return
     with atomic.staged_folder(output) as staged:
         sidecars.copy_sidecars(folder, staged)
+        for name, text in (texts or {}).items():
+            (staged / name).write_text(text, encoding="utf-8")
         weights = staged / (QUANTIZED_STEM + _SUFFIX)
         write_model(weights, kept, record, checkpoint.stored, executor, sharded=True, rounder=native.rounder())
 
@@ -85,7 +91,7 @@ def the_quantized_model(given: str | Path | None) -> str | Path:
     if holds_one(Path()):
         return Path()
     visible = sorted(path for path in Path().iterdir() if not path.name.startswith("."))
-    found = [path for path in visible if holds_one(path) or (_is_lone(path) and is_quantized_file(path))]
+    found = [path for path in visible if holds_one(path) or (is_lone(path) and is_quantized_file(path))]
     if not found:
         raise InputError(
             "There is no quantized model in this folder. Name one, or run `quantkit quantize MODEL` first."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from quantkit.architectures.build import build
 from quantkit.architectures.registry import Factory
 from quantkit.backends.registry import BACKENDS
 from quantkit.base import atomic
-from quantkit.base.errors import check_choice, check_keys, warn
+from quantkit.base.errors import InputError, check_choice, check_keys, warn
 from quantkit.base.units import parse_size
 from quantkit.checkpoint import open_checkpoint
 from quantkit.checkpoint.writer import Entry
@@ -53,7 +54,7 @@ def quantize(
     flags = {key: value for key, value in options.items() if key in SETTING_KEYS}
     reading = {key: value for key, value in options.items() if key not in flags}
     _check_options(reading, backend, max_memory)
-    resolved = resolve_recipe(preset, recipe, exclude, target, **flags)
+    resolved = resolve_recipe(preset, _recorded(recipe), exclude, target, **flags)
     writing_threads = min(resolve_threads(threads), MOST_WRITING_THREADS)
     checkpoint = open_checkpoint(model, revision, config)
     checkpoint.require_float()
@@ -87,6 +88,18 @@ def quantize(
             entries |= found
         save_quantized(built, path, entries, resolved.to_dict(), notes, executor or Threads(writing_threads))
     return path
+
+
+def _recorded(recipe: RecipeLike | None) -> RecipeLike | None:
+    """A quantized model stands for the recipe that made it."""
+    if not isinstance(recipe, str | os.PathLike):
+        return recipe
+    if not (Path(recipe).is_dir() or Path(recipe).suffix.lower() == ".safetensors"):
+        return recipe
+    record = open_checkpoint(Path(recipe)).record
+    if record is None:
+        raise InputError(f"{recipe}: is not quantized, so it has no recipe. Give --recipe a TOML file.")
+    return record.recipe
 
 
 def _check_options(reading: dict[str, Any], backend: str | Backend, max_memory: str | int | None) -> None:

@@ -1,0 +1,36 @@
+"""Where and how calibration's work runs. Of all this, only the backend changes a result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quantkit.backends import Backend, get_backend
+from quantkit.execution import Executor, Inline
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A backend that reaches a cluster's workers by its name."""
+
+    backend: str | Backend
+    threads: int
+
+    def open(self) -> Backend:
+        return get_backend(self.backend, self.threads)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"backend": self.backend if isinstance(self.backend, str) else self.backend.name}
+
+
+@dataclass(frozen=True)
+class Workshop:
+    folder: Path  # for scratch files, which a cluster's workers must see too
+    backend: Backend
+    executor: Executor = field(default_factory=Inline)
+    memory: int | None = None  # for the whole process
+
+    @property
+    def engine(self) -> Engine:
+        return Engine(self.backend, self.backend.threads)

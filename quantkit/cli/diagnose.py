@@ -1,0 +1,86 @@
+"""`quantkit diagnose`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from quantkit.cli import flags, terminal
+from quantkit.cli.data_flags import with_data_flags
+
+_COLUMNS = ("layer", "scheme", "share", "weights", "inputs", "weight dB", "input dB", "weight peak", "input peak")
+
+
+@flags.with_voice
+@with_data_flags
+def command(
+    *,
+    model: flags.QuantizedArgument = None,
+    against: flags.Against = None,
+    data_options: dict[str, Any],
+    top: Annotated[int, Option(metavar="N", min=0, help="Layers to list; 0 for all. --json has all.")] = 12,
+    revision: flags.Revision = None,
+    config: flags.Config = None,
+    architecture: flags.Architecture = None,
+    backend: flags.Backend = "auto",
+    threads: flags.Threads = None,
+    cluster: flags.Cluster = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Rank the layers by what each costs in accuracy, and say what to try next."""
+    from quantkit.workflows.diagnose import diagnose
+
+    found = diagnose(
+        model,
+        against=against,
+        revision=revision,
+        config=config,
+        architecture=architecture,
+        backend=backend,
+        threads=threads,
+        cluster=cluster,
+        **data_options,
+    ).to_dict()
+    if as_json:
+        terminal.show_json(found)
+    else:
+        _show(found, top)
+
+
+def _show(found: dict[str, Any], top: int) -> None:
+    from quantkit.report.text import counted, figure
+
+    data, layers, measure = found["data"], found["layers"], found["measure"]
+    _line(f"{found['model']} ({found['task']}) on {data['name']}: {counted(data['units'], data['unit'])}")
+    _line(
+        f"The model's {measure} is {figure(measure, found['error'])}, and its layers' one at a time add up to "
+        f"{figure(measure, found['sum_of_layers'])}: {found['weights_share']:.0%} from weights, "
+        f"{found['activations_share']:.0%} from their inputs."
+    )
+    terminal.show()
+    terminal.show_table(_COLUMNS, map(_row, layers[: top or None]), left=2)
+    if rest := layers[top or len(layers) :]:
+        _line(f"The other {len(rest)} carry {sum(layer['share'] for layer in rest):.0%}. --top 0 lists them.")
+    terminal.show("\ndB is signal to noise at the layer's output. A peak is the largest value over the typical one.")
+    terminal.show("\nWhat to try next:")
+    for suggestion in found["suggestions"]:
+        _line(f"- {suggestion['why']}")
+        _line(f"    {suggestion['command']}")
+
+
+def _line(text: str) -> None:
+    terminal.show(terminal.harmless(text, one_line=True))
+
+
+def _row(layer: dict[str, Any]) -> list[str]:
+    def cells(form: str, *keys: str) -> list[str]:
+        return ["" if layer[key] is None else form.format(layer[key]) for key in keys]
+
+    return [
+        layer["name"],
+        layer["scheme"] + ", static" * (layer["activations"] == "static"),
+        *cells("{:.1%}", "share", "weights_share", "activations_share"),
+        *cells("{:.1f}", "weight_sqnr_db", "activation_sqnr_db"),
+        *cells("{:.0f}x", "weight_outlier", "input_outlier"),
+    ]

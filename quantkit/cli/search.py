@@ -1,0 +1,94 @@
+"""`quantkit search`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from quantkit.base.units import format_size
+from quantkit.cli import flags, recipe_flags, terminal
+from quantkit.cli.data_flags import with_data_flags
+
+
+@flags.with_voice
+@with_data_flags
+def command(
+    model: flags.ModelArgument,
+    *,
+    require: Annotated[
+        list[str] | None,
+        Option(metavar='"kl<=0.005"', help="Find the smallest model that meets this. May be repeated."),
+    ] = None,
+    max_size: Annotated[str | None, Option(metavar="100MB", help="Find the most accurate model within this.")] = None,
+    output: flags.Output = None,
+    force: flags.Force = False,
+    target: recipe_flags.Target = None,
+    exclude: recipe_flags.Exclude = None,
+    data_options: dict[str, Any],
+    revision: flags.Revision = None,
+    config: flags.Config = None,
+    architecture: flags.Architecture = None,
+    backend: flags.Backend = "auto",
+    threads: flags.Threads = None,
+    max_memory: flags.MaxMemory = None,
+    cluster: flags.Cluster = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Find the best mix of schemes inside a budget. It writes ./<name>-mixed/, with its recipe."""
+    from quantkit.workflows.search import search
+
+    result = search(
+        model,
+        output,
+        require=require or (),
+        max_size=max_size,
+        target=target,
+        exclude=exclude or (),
+        force=force,
+        revision=revision,
+        config=config,
+        architecture=architecture,
+        backend=backend,
+        threads=threads,
+        max_memory=max_memory,
+        cluster=cluster,
+        **data_options,
+    )
+    (terminal.show_json if as_json else _show)(result.to_dict())
+    if not result.passed:
+        raise Exit(1)
+
+
+def _show(found: dict[str, Any]) -> None:
+    from quantkit.report import text
+
+    def counted(part: str) -> str:
+        data = found["data"][part]
+        return text.counted(data["units"], data["unit"])
+
+    checks = found["gate"]["checks"]
+    shown = [name for index, name in enumerate(found["metrics"]) if not index or name in [c["metric"] for c in checks]]
+    shown = [name for name in shown if all(name in point["metrics"] for point in found["frontier"])]
+    rows = [
+        [
+            "chosen" * point["chosen"],
+            ", ".join(f"{share:.0%} {scheme}" for scheme, share in point["schemes"].items() if share >= 0.005),
+            format_size(point["bytes"]),
+            *(text.figure(name, point["metrics"][name]) for name in shown),
+        ]
+        for point in found["frontier"]
+    ]
+    terminal.show(
+        f"Size against error, calibrated on {counted('calibration')} and tried on {counted('tuning')} more:\n"
+    )
+    terminal.show_table(("", "weights", "size", *shown), rows, left=2)
+    terminal.show(f"\nThe chosen mix on {counted('confirmation')} that neither calibration nor the search saw:\n")
+    terminal.show_table(("metric", "value", "95% interval"), text.metric_rows(found | {"baseline": None}))
+    terminal.show()
+    for check in checks:
+        terminal.show(text.check_line(check))
+    lead = "Wrote" if found["gate"]["passed"] else "The budget was not met. The best that was found is"
+    terminal.show(
+        f"{lead} {found['output']}, {format_size(found['bytes'])}, with its recipe in {found['recipe_file']}."
+    )

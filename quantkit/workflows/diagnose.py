@@ -1,0 +1,153 @@
+"""`quantkit diagnose`: which layers cost the accuracy."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import tempfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.architectures.build import Built
+from quantkit.architectures.registry import Factory
+from quantkit.backends import Backend
+from quantkit.base import atomic
+from quantkit.base.errors import InputError, collecting_warnings
+from quantkit.calibration.batches import write_batches
+from quantkit.calibration.folding import recorded_folds, unfolded
+from quantkit.calibration.matrix import Matrix
+from quantkit.calibration.noise import Noise, measure_noise
+from quantkit.calibration.probes import measure_name, run_probes
+from quantkit.checkpoint import Checkpoint
+from quantkit.evaluation.result import SCHEMA_VERSION, json_ready
+from quantkit.evaluation.weight_error import decibels
+from quantkit.quant import Rotate
+from quantkit.quant.sources import Source
+from quantkit.workflows import calibrating
+from quantkit.workflows.advice import Layer, Suggestion, suggestions
+from quantkit.workflows.cluster import spread
+from quantkit.workflows.evaluate import environment
+from quantkit.workflows.outputs import the_quantized_model
+from quantkit.workflows.subjects import open_pair
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What `quantkit.diagnose` returns. docs/schemes.md describes `to_dict()`."""
+
+    model: str
+    task: str
+    measure: str
+    error: float  # of the whole model
+    sum_of_layers: float  # near `error` where the layers' errors simply add up
+    weights_share: float
+    activations_share: float
+    layers: list[Layer]  # the costliest first
+    suggestions: list[Suggestion]
+    data: dict[str, Any]
+    environment: dict[str, Any]
+    warnings: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(json_ready({"schema_version": SCHEMA_VERSION, **asdict(self)}))
+
+
+def diagnose(
+    model: str | Path | None = None,
+    *,
+    against: str | Path | None = None,
+    revision: str | None = None,
+    config: str | Path | None = None,
+    architecture: str | Factory | None = None,
+    backend: str | Backend = "auto",
+    threads: int | None = None,
+    cluster: str | None = None,
+    **data_options: Any,
+) -> Diagnosis:
+    """Run the float model with one layer quantized at a time, and rank the layers by what each does to the output."""
+    options, model = calibrating.data_options(data_options, "diagnose"), the_quantized_model(model)
+    with collecting_warnings() as warnings, contextlib.ExitStack() as stack:
+        pair = open_pair(model, against, revision, config, architecture, threads)
+        built, network, quantized = pair.original, pair.original.network, pair.checkpoint
+        if quantized is None or quantized.record is None:
+            raise InputError(f"{model}: quantized by another tool. `quantkit eval` can measure it, but not by layer.")
+        sources = _standing_alone(built, quantized)
+        executor, threads = stack.enter_context(spread(cluster, backend, threads))
+        # Workers see the models' file system, and not this machine's temporary folder.
+        scratch = atomic.workspace(Path(model).resolve()) if executor else tempfile.TemporaryDirectory()
+        workshop = calibrating.open_workshop(
+            built, Path(stack.enter_context(scratch)), backend, threads, None, executor
+        )
+        usual = calibrating.probe_batches(network)
+        shelf = calibrating.read_shelf(built, options, workshop.folder, usual, calibration=False)
+        used = shelf.first(usual)
+        tokens = None if options.window or options.min_context else calibrating.probe_tokens(network)
+        batches = write_batches(used, workshop.folder / "probe", tokens)
+        noises = measure_noise(network, {name: [source] for name, source in sources.items()}, batches, workshop)
+        names = [name for name in sources if name in noises]
+        probes = [*({name: sources[name]} for name in names), sources]
+        *errors, whole = run_probes(network, probes, batches, workshop, options.min_context).tolist()
+    layers = [
+        _layer(built, name, quantized.tensors[name], noises[name], error, share)
+        for name, error, share in zip(names, errors, _shares(errors), strict=True)
+    ]
+    layers.sort(key=lambda layer: -layer.share)
+    return Diagnosis(
+        model=pair.name,
+        task=network.traits.task,
+        measure=measure_name(network),
+        error=whole,
+        sum_of_layers=sum(errors),
+        weights_share=sum(layer.weights_share for layer in layers),
+        activations_share=sum(layer.activations_share for layer in layers),
+        layers=layers,
+        suggestions=suggestions(built, quantized, str(model), layers, data_options, architecture),
+        data=shelf.describe(used),
+        environment=environment(workshop.backend),
+        warnings=warnings,
+    )
+
+
+def _standing_alone(built: Built, quantized: Checkpoint) -> dict[str, Source]:
+    """Each quantized weight, in a form that fits among the float model's other layers."""
+    assert quantized.record is not None
+    folds = recorded_folds(quantized.record.notes)
+    return {
+        name: unfolded(name, source, tensor.input_axis, folds)
+        for name, tensor in built.tensors.items()
+        if tensor.role != "other" and (source := quantized.tensors.get(name)) and source.scheme
+    }
+
+
+def _shares(errors: list[float]) -> list[float]:
+    """Layers that make the output overflow share all of the blame."""
+    values = np.array(errors)
+    values = np.maximum(values, 0) if np.isfinite(values).all() else 1.0 * ~np.isfinite(values)
+    return list((values / (values.sum() or 1)).tolist())
+
+
+def _layer(built: Built, name: str, source: Source, noise: Noise, error: float, share: float) -> Layer:
+    tensor, plan = built.tensors[name], source.plan
+    summary = Matrix(tensor, built.checkpoint.tensors[name]).summary()
+    weights, activations = float(noise.weights[0]), float(noise.activations[0])
+    from_inputs = activations / (weights + activations) if 0 < activations < math.inf else 0.0
+    rounds_inputs = plan.activations != "float" and tensor.role != "embedding"
+    typical = math.sqrt(summary.energy.sum() / math.prod(tensor.shape))
+    return Layer(
+        name=name,
+        scheme=str(source.scheme),
+        activations=plan.activations if rounds_inputs else "float",
+        transforms=["rotate" if isinstance(step, Rotate) else "smooth" for step in plan.transforms],
+        bytes=source.nbytes,
+        error=error,
+        share=share,
+        weights_share=share * (1 - from_inputs),
+        activations_share=share * from_inputs,
+        weight_sqnr_db=decibels(noise.signal, weights),
+        activation_sqnr_db=decibels(noise.signal, activations) if rounds_inputs else None,
+        weight_outlier=summary.peak / typical if typical else None,
+        input_outlier=noise.outlier,
+    )

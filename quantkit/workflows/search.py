@@ -1,0 +1,233 @@
+"""`quantkit search`: the smallest model that meets requirements, or the most accurate one within a size."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.architectures.build import Built, build
+from quantkit.architectures.registry import Factory
+from quantkit.backends import Backend
+from quantkit.base import atomic, progress
+from quantkit.base.errors import InputError, brief, collecting_warnings, warn
+from quantkit.base.units import format_size, parse_size
+from quantkit.calibration import batches
+from quantkit.calibration.batches import Shelved
+from quantkit.checkpoint import open_checkpoint
+from quantkit.evaluation import gate
+from quantkit.evaluation.gate import Check, Requirement
+from quantkit.evaluation.intervals import Estimate
+from quantkit.evaluation.result import SCHEMA_VERSION, json_ready
+from quantkit.evaluation.tasks import TASKS
+from quantkit.execution import Threads
+from quantkit.quant.recipe import resolve_recipe
+from quantkit.workflows import calibrating
+from quantkit.workflows.cluster import spread
+from quantkit.workflows.evaluate import environment, metric_names
+from quantkit.workflows.mixes import Mix, list_ways, measure_mixes
+from quantkit.workflows.outputs import choose_output, is_lone, save_quantized
+from quantkit.workflows.quantize import MOST_WRITING_THREADS
+from quantkit.workflows.trials import Trial, Trials
+
+RECIPE_FILE = "recipe.toml"
+_RECIPE_HEADING = "# Found by `quantkit search`. Give it to `quantkit quantize --recipe`.\n"
+# In batches: calibration, tuning, confirmation, and a second confirmation for when the first fails.
+_PARTS = (calibrating.BATCHES_FOR_HESSIANS, 6, 6, 6)
+_PROBING = 3  # times the data that `diagnose` takes
+_FRONTIER_POINTS = 4
+_SIZES = ("size_ratio", "bytes", "bits_per_weight")
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """What `quantkit.search` returns. docs/schemes.md describes `to_dict()`."""
+
+    output: Path
+    recipe_file: Path
+    bytes: int
+    schemes: dict[str, float]  # each one's share of the weights
+    metrics: dict[str, Estimate]  # on the confirmation data; the first is the main error
+    checks: list[Check]
+    frontier: list[dict[str, Any]]  # on the tuning data
+    data: dict[str, Any]
+    recipe: dict[str, Any]
+    environment: dict[str, Any]
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    def to_dict(self) -> dict[str, Any]:
+        document = {"schema_version": SCHEMA_VERSION, **vars(self), "output": str(self.output)}
+        document["recipe_file"] = str(self.recipe_file)
+        document["metrics"] = {name: estimate.to_dict() for name, estimate in self.metrics.items()}
+        document["gate"] = {"passed": self.passed, "checks": [check.to_dict() for check in document.pop("checks")]}
+        return dict(json_ready(document))
+
+
+def search(
+    model: str | Path,
+    output: str | Path | None = None,
+    *,
+    require: str | Iterable[str] = (),
+    max_size: str | int | None = None,
+    target: str | None = None,
+    exclude: str | Iterable[str] = (),
+    force: bool = False,
+    revision: str | None = None,
+    config: str | Path | None = None,
+    architecture: str | Factory | None = None,
+    backend: str | Backend = "auto",
+    threads: int | None = None,
+    max_memory: str | int | None = None,
+    cluster: str | None = None,
+    **data_options: Any,
+) -> SearchResult:
+    """Write the best mix of schemes, and its recipe. Where the budget cannot be met, `passed` is false."""
+    options = calibrating.data_options(data_options, "search")
+    texts = [require] if isinstance(require, str) else list(require)
+    gate.parse_requirements(texts, metric_names(*TASKS.values()))
+    if max_size is not None:
+        texts.append(f"bytes<={parse_size(max_size)}")
+    if not texts:
+        raise InputError('Give the search a budget: --require "kl<=0.005", --max-size 100MB, or both.')
+    base = replace(resolve_recipe("accurate", None, exclude, target), fit_plain=False)
+    with collecting_warnings() as warnings, contextlib.ExitStack() as stack:
+        checkpoint = open_checkpoint(model, revision, config)
+        checkpoint.require_float()
+        path = choose_output(checkpoint, output or f"{checkpoint.location.name}-mixed", 8, force)
+        recipe_file = path.with_suffix(".toml") if is_lone(path) else path / RECIPE_FILE
+        if is_lone(path):
+            atomic.check_output(recipe_file, [], force, _is_found_recipe)
+        built = build(checkpoint, architecture)
+        requirements = gate.parse_requirements(texts, metric_names(TASKS[built.network.traits.task]))
+        on_size = [item for item in requirements if item.metric.removeprefix("quantized.") in _SIZES]
+        on_accuracy = [item for item in requirements if item not in on_size]
+        most, ways = _largest_allowed(built, on_size), list_ways(built, base)
+
+        executor, unit_threads = stack.enter_context(spread(cluster, backend, threads))
+        folder = stack.enter_context(atomic.workspace(path.resolve()))
+        workshop = calibrating.open_workshop(built, folder, backend, unit_threads, max_memory, executor)
+        shelf = calibrating.read_shelf(built, options, workshop.folder, _PARTS[0])
+        calibration, tuning, *fresh = _split(shelf)
+        probing = batches.first(tuning, _PROBING * calibrating.probe_batches(built.network))
+        mixes = measure_mixes(
+            built,
+            base,
+            ways,
+            batches.write_batches(calibration, workshop.folder / "calibration"),
+            batches.write_batches(probing, workshop.folder / "probe", calibrating.probe_tokens(built.network)),
+            workshop,
+        )
+        trials = Trials(mixes, workshop, architecture, tuning)
+        confirmed, confirmation = _choose(trials, on_accuracy, most, fresh)
+        frontier = _frontier(trials, confirmed.mix)
+
+        recipe, rounded = mixes.recipe(confirmed.mix), mixes.rounded
+        text = _RECIPE_HEADING + recipe.to_toml()
+        entries = calibrating.entries_of(built, rounded, mixes.settings(confirmed.mix))
+        notes = {"calibration": shelf.describe(calibration)} | calibrating.notes_of(rounded)
+        writers = executor or Threads(min(workshop.backend.threads, MOST_WRITING_THREADS))
+        save_quantized(built, path, entries, recipe.to_dict(), notes, writers, {RECIPE_FILE: text})
+        if is_lone(path):
+            atomic.write_text(recipe_file, text)
+    nbytes = open_checkpoint(path).nbytes
+    sizes = _size_figures(built, nbytes)
+    parts = {"calibration": calibration, "tuning": trials.tuning, "confirmation": confirmation}
+    return SearchResult(
+        output=path,
+        recipe_file=recipe_file,
+        bytes=nbytes,
+        schemes=mixes.shares(confirmed.mix),
+        metrics=confirmed.metrics | {"size_ratio": sizes["size_ratio"]},
+        checks=replace(confirmed, figures=confirmed.figures | sizes).checks(requirements),
+        frontier=[point | {"bytes": nbytes} if point["chosen"] else point for point in frontier],
+        data={name: shelf.describe(samples) for name, samples in parts.items()},
+        recipe=recipe.to_dict(),
+        environment=environment(workshop.backend),
+        warnings=warnings,
+    )
+
+
+def _is_found_recipe(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_RECIPE_HEADING)) == _RECIPE_HEADING.encode()
+
+
+def _size_figures(built: Built, nbytes: int) -> dict[str, Estimate]:
+    copies = sum(math.prod(built.checkpoint.tensors[name].shape) for name in built.copies)
+    own = {"bytes": nbytes, "bits_per_weight": 8 * nbytes / (built.checkpoint.weight_count - copies)}
+    figures = {side + name: value for side in ("", "quantized.") for name, value in own.items()}
+    figures["size_ratio"] = nbytes / built.checkpoint.nbytes
+    return {name: Estimate.exact(value) for name, value in figures.items()}
+
+
+def _largest_allowed(built: Built, requirements: Sequence[Requirement]) -> float:
+    if rising := next((item for item in requirements if ">" in item.comparison), None):
+        raise InputError(f"{brief(rising.text)}: a search takes an upper bound on size, and no lower one.")
+    each_byte = _size_figures(built, 1)
+    return min((item.threshold / each_byte[item.metric].value for item in requirements), default=math.inf)
+
+
+def _split(shelf: calibrating.Shelf) -> list[list[Shelved]]:
+    """Parts with no sample in common. Data that is short, or all asked for, is shared out in the same proportions."""
+    rest = list({sample.digest: sample for sample in shelf.samples}.values())
+    if len(rest) < len(_PARTS):
+        raise InputError(
+            f"A search needs at least {len(_PARTS)} different {shelf.unit}s, to calibrate, tune and confirm apart, and "
+            f"there are {len(rest)}. Give more --data, a larger --limit or a smaller --window."
+        )
+    scale = sum(sample.share for sample in rest) / sum(_PARTS)
+    if scale < 0.5:
+        warn(f"{len(rest)} {shelf.unit}s are few to calibrate, tune and confirm on. More --data gives a surer result.")
+    parts = []
+    for index, size in enumerate(_PARTS):
+        spare = rest[: len(rest) - (len(_PARTS) - 1 - index)]
+        parts.append(batches.first(spare, size * (min(scale, 1) if shelf.options.limit is None else scale)))
+        rest = rest[len(parts[-1]) :]
+    return parts
+
+
+def _choose(
+    trials: Trials, requirements: Sequence[Requirement], most: float, fresh: list[list[Shelved]]
+) -> tuple[Trial, list[Shelved]]:
+    """The choice as measured on data that it did not rest on, and that data."""
+    ladder = trials.ladder(most) if requirements else [trials.mixes.best_within(most)]
+    for samples in fresh:
+        rung = trials.smallest_passing(ladder, requirements)
+        confirmed = trials.measure(ladder[rung], samples)
+        if confirmed.passes(requirements) or rung == len(ladder) - 1 or samples is fresh[-1]:
+            break
+        size = format_size(trials.mixes.size(confirmed.mix))
+        progress.note(f"The mix of {size} failed on fresh data, so the search goes on among larger ones.")
+        trials.add_tuning_data(samples)
+        ladder = ladder[rung + 1 :]
+    return confirmed, samples
+
+
+def _frontier(trials: Trials, chosen: Mix) -> list[dict[str, Any]]:
+    """All that was tried, and enough more to show the whole range of sizes."""
+    mixes = trials.mixes
+    sizes, step = np.linspace(
+        mixes.size(mixes.best_within(0)), mixes.size_without_floats(), _FRONTIER_POINTS, retstep=True
+    )
+    trials.on_tuning_data(chosen)
+    for size in sizes:
+        if all(abs(mixes.size(mix) - size) > step / 4 for mix in trials.tried):
+            trials.on_tuning_data(mixes.best_within(size))
+    return [
+        {
+            "bytes": mixes.size(mix),
+            "metrics": {name: estimate.value for name, estimate in trials.tried[mix].metrics.items()},
+            "schemes": mixes.shares(mix),
+            "chosen": mix == chosen,
+        }
+        for mix in sorted(trials.tried, key=mixes.size)
+    ]

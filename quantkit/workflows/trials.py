@@ -1,0 +1,115 @@
+"""Measuring a search's mixes as `eval` would measure their files, and finding the smallest that passes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from quantkit.architectures.base import Architecture
+from quantkit.architectures.build import build
+from quantkit.architectures.registry import Factory
+from quantkit.base import progress
+from quantkit.calibration.batches import Shelved
+from quantkit.calibration.workshop import Workshop
+from quantkit.evaluation import gate
+from quantkit.evaluation.comparison import Scorer, batched, compare
+from quantkit.evaluation.float_cache import CachedRunner, FloatCache
+from quantkit.evaluation.gate import Check, Requirement
+from quantkit.evaluation.intervals import Estimate
+from quantkit.evaluation.memory import MemoryPlan, plan_memory
+from quantkit.evaluation.runners import NetworkRunner
+from quantkit.evaluation.tasks import task_for
+from quantkit.execution import Inline
+from quantkit.workflows.calibrating import entries_of
+from quantkit.workflows.mixes import Mix, Mixes
+
+_QUANTIZED_STEPS, _FLOAT_STEPS = 96, 32
+
+
+@dataclass(frozen=True)
+class Trial:
+    mix: Mix
+    metrics: dict[str, Estimate]
+    figures: dict[str, Estimate]  # each model's own, as requirements name them
+    units: int
+
+    def checks(self, requirements: Sequence[Requirement]) -> list[Check]:
+        judged = [gate.judge(requirement, self.figures | self.metrics, self.units) for requirement in requirements]
+        return gate.finite_checks(self.metrics) + judged
+
+    def passes(self, requirements: Sequence[Requirement]) -> bool:
+        return all(check.passed for check in self.checks(requirements))
+
+    def passes_with_margin(self, requirements: Sequence[Requirement]) -> bool:
+        """Also where each figure is worse by half of its interval's reach, as it well may be on other data."""
+        for requirement in requirements:
+            estimate = self.metrics.get(requirement.metric)
+            worst = estimate and (estimate.high if "<" in requirement.comparison else estimate.low)
+            if estimate and worst is not None and not requirement.holds((estimate.value + worst) / 2):
+                return False
+        return self.passes(requirements)
+
+
+@dataclass(eq=False)
+class Trials:
+    """`tuning` is the data that choices may rest on."""
+
+    mixes: Mixes
+    workshop: Workshop
+    architecture: str | Factory | None
+    tuning: list[Shelved]
+    tried: dict[Mix, Trial] = field(default_factory=dict)  # on all of `tuning`
+
+    def on_tuning_data(self, mix: Mix) -> Trial:
+        if mix not in self.tried:
+            self.tried[mix] = self.measure(mix, self.tuning)
+        return self.tried[mix]
+
+    def add_tuning_data(self, samples: list[Shelved]) -> None:
+        self.tuning, self.tried = [*self.tuning, *samples], {}
+
+    def measure(self, mix: Mix, samples: list[Shelved]) -> Trial:
+        built, workshop, ops = self.mixes.built, self.workshop, self.workshop.backend
+        networks, task = [built.network, self._network(mix)], task_for(built.network.traits, built.folder)
+        plan = plan_memory(networks, workshop.memory, None) if workshop.memory else MemoryPlan()
+        expected, actual = (NetworkRunner(network, plan.streamed) for network in networks)
+        kept = CachedRunner(expected, "float", FloatCache(workshop.folder / "float", 2**40))
+        scorer = Scorer(task, kept, actual, ops if isinstance(workshop.executor, Inline) else ops.name, ops.threads)
+        groups = plan.groups(batched((sample.load() for sample in samples), None, ops.device))
+        scores = task.summarize(compare(scorer, groups, len(samples), workshop.executor))
+        built.network.release()
+        sides = (("float.", scores.original), ("quantized.", scores.quantized), ("", scores.quantized))
+        figures = {prefix + name: Estimate(value) for prefix, side in sides for name, value in side.items()}
+        return Trial(mix, scores.metrics, figures, len(samples))
+
+    def _network(self, mix: Mix) -> Architecture:
+        """Built from the very tensors that would be written."""
+        built = self.mixes.built
+        entries = entries_of(built, self.mixes.rounded, self.mixes.settings(mix))
+        tensors = {name: tensor for name, tensor in built.checkpoint.tensors.items() if name not in built.copies}
+        tensors |= {name: entry.source for name, entry in entries.items()}  # type: ignore[misc]
+        return build(replace(built.checkpoint, tensors=tensors), self.architecture).network
+
+    def ladder(self, most: float) -> list[Mix]:
+        """The best mixes of rising sizes up to `most`; closely spaced until floats come in."""
+        mixes = self.mixes
+        least, largest = mixes.size(mixes.best_within(0)), mixes.size(mixes.best_within(math.inf))
+        middle = min(mixes.size_without_floats(), largest)
+        sizes = [*np.linspace(least, middle, _QUANTIZED_STEPS), *np.linspace(middle, largest, _FLOAT_STEPS)]
+        return list(dict.fromkeys(map(mixes.best_within, dict.fromkeys(min(size, most) for size in sizes))))
+
+    def smallest_passing(self, ladder: Sequence[Mix], requirements: Sequence[Requirement]) -> int:
+        """By bisection. Where none passes, the last."""
+        low, high = 0, len(ladder) - 1
+        with progress.track("Searching", math.ceil(math.log2(len(ladder))) or 1) as advance:
+            while low < high:
+                middle = (low + high) // 2
+                if self.on_tuning_data(ladder[middle]).passes_with_margin(requirements):
+                    high = middle
+                else:
+                    low = middle + 1
+                advance(1)
+        return low

@@ -1,0 +1,118 @@
+import pytest
+
+import quantkit
+from quantkit.checkpoint import open_checkpoint
+from quantkit.workflows import trials
+from support import tiny
+from support.calibrating import loud_llama, main_error, quantized_tensors, token_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore::quantkit.QuantkitWarning")
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return loud_llama(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def searched(cli, llama, tmp_path):
+    token_rows(tmp_path / "rows.npz", 48, 32)
+    return lambda *flags: cli("search", llama, "--data", "rows.npz", "--threads", 1, *flags)
+
+
+def schemes(model):
+    return {name: (tensor.scheme, len(tensor.plan.transforms)) for name, tensor in quantized_tensors(model).items()}
+
+
+def test_a_size_is_used_well_and_the_recipe_gives_the_same_mix(cli, searched, llama, tmp_path):
+    found = searched("--max-size", "105kB", "--json").json
+    assert found["gate"]["passed"] and 98_000 < found["bytes"] == open_checkpoint("tiny-mixed").nbytes <= 105_000
+    assert {scheme[:4] for scheme in found["schemes"]} >= {"int4", "int8"}
+    errors = [point["metrics"]["kl"] for point in found["frontier"]]
+    assert len(errors) >= 4 and errors == sorted(errors, reverse=True)
+    assert sum(point["chosen"] for point in found["frontier"]) == 1
+    assert sum(part["units"] for part in found["data"].values()) < 48
+    fresh = token_rows(tmp_path / "fresh.npz", 16, 32, seed=1)
+    assert main_error("tiny-mixed", data=fresh) == pytest.approx(found["metrics"]["kl"]["value"], rel=0.3)
+
+    assert cli("quantize", llama, "--recipe", found["recipe_file"], "--data", "rows.npz", "-o", "again").status == 0
+    assert schemes("again") == schemes("tiny-mixed")
+    assert cli("quantize", llama, "-o", "tiny-mixed", "--force").status == 0
+    assert not (tmp_path / found["recipe_file"]).exists()
+
+
+def test_a_stricter_requirement_takes_a_larger_model(searched, tmp_path):
+    sizes = []
+    for bound in (0.02, 0.004):
+        found = searched("--require", f"kl<={bound}", "--force", "--json").json
+        assert found["gate"]["passed"] and bound / 3 < found["metrics"]["kl"]["value"] <= bound
+        assert main_error("tiny-mixed", data=token_rows(tmp_path / "fresh.npz", 16, 32, seed=1)) < 1.1 * bound
+        sizes.append(found["bytes"])
+    assert sizes[0] < sizes[1]
+
+
+def test_confirmation_is_on_samples_that_nothing_else_saw(searched, monkeypatch):
+    measure, seen = trials.Trials.measure, []
+
+    def watched(self, mix, samples):
+        seen.append({sample.digest for sample in samples})
+        return measure(self, mix, samples)
+
+    monkeypatch.setattr(trials.Trials, "measure", watched)
+    first_choice = iter([0])  # too small, so the first confirmation fails
+    choose = trials.Trials.smallest_passing
+    monkeypatch.setattr(trials.Trials, "smallest_passing", lambda *a: 0 if next(first_choice, 1) == 0 else choose(*a))
+    outcome = searched("--require", "kl<=0.01", "--json")
+    assert outcome.status == 0 and "failed on fresh data" in outcome.err
+    (last,) = [digests for digests in seen[1:] if not digests & seen[0]]
+    assert all(digests == last or not digests & last for digests in seen)
+    assert len(last.union(*seen)) + outcome.json["data"]["calibration"]["units"] <= 48
+
+
+@pytest.mark.parametrize("budget", [["--max-size", "1kB"], ["--require", "kl<=1e-6", "--require", "size_ratio<=0.3"]])
+def test_an_impossible_budget_exits_1_with_the_best_found(searched, llama, budget):
+    outcome = searched(*budget)
+    assert outcome.status == 1 and "FAIL" in outcome.out and "The best that was found is tiny-mixed" in outcome.out
+    assert open_checkpoint("tiny-mixed").nbytes <= 0.3 * open_checkpoint(llama).nbytes
+
+
+@pytest.mark.parametrize(("target", "size"), [("gguf", "98kB"), ("compressed-tensors", "160kB")])
+def test_a_target_can_export_what_is_found(cli, searched, target, size):
+    pytest.importorskip("gguf")
+    assert searched("--max-size", size, "--target", target).status == 0
+    assert {scheme.bits for scheme, _ in schemes("tiny-mixed").values()} == {4, 8}
+    assert cli("export", "tiny-mixed", "--format", target, "-o", "out.gguf" if target == "gguf" else "out").status == 0
+
+
+@pytest.mark.parametrize(("kind", "target"), [("resnet-timm", None), ("bert-embeddings", "onnx")])
+def test_other_families_keep_their_mix_through_the_recipe(tmp_path, kind, target):
+    model, options = tiny.write_model(kind, tmp_path / "float"), {"limit": 8, "threads": 1}
+    size = int(0.9 * open_checkpoint(quantkit.quantize(model, tmp_path / "plain")).nbytes)
+    found = quantkit.search(model, tmp_path / "q.safetensors", max_size=size, target=target, **options)
+    assert found.passed and found.recipe_file == tmp_path / "q.toml"
+    again = quantkit.quantize(model, tmp_path / "again", recipe=found.recipe_file, **options)
+    assert schemes(again) == schemes(found.output)
+
+
+def test_threads_change_nothing(searched):
+    found = [searched("--max-size", "100kB", "--json", "--force", "--threads", n).json for n in (1, 3)]
+    assert found[0] | {"environment": 0} == found[1] | {"environment": 0}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "a budget"),
+        (["--require", "kll<=1"], "Did you mean 'kl'"),
+        (["--require", "cosine_distance<=1"], "no metric"),
+        (["--require", "size_ratio>=0.5"], "upper bound"),
+        (["--max-size", "big"], "not a size"),
+        (["--max-size", "1MB", "--limit", 3], "at least 4"),
+        (["--max-size", "1MB", "--exclude", "lm_haed"], "lm_head"),
+        (["--max-size", "1MB", "-o", "mine.safetensors"], "mine.toml"),
+    ],
+)
+def test_bad_usage_is_refused_and_writes_nothing(searched, tmp_path, flags, words):
+    (tmp_path / "mine.toml").write_text("bits = 4")
+    searched(*flags).refused(words)
+    assert {path.name for path in tmp_path.iterdir()} == {"rows.npz", "mine.toml"}
