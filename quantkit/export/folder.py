@@ -62,8 +62,8 @@ def write_folder(checkpoint: Checkpoint, folder: Path, groups: Sequence[Group], 
     """`dtype` is what transformers is to load the weights as, and `settings` are further keys for the config."""
     copy_sidecars(checkpoint.location.folder, folder)
     if checkpoint.config is not None:
-        # Under its old type a loader would round our values a second time.
-        types = {key: dtype for key in ("dtype", "torch_dtype") if key in checkpoint.config}
+        # Under another type, or with none named, a loader would round our values a second time.
+        types = dict.fromkeys(("dtype", "torch_dtype"), dtype)
         _write_json(folder / "config.json", checkpoint.config | types | settings)
     shards = _shards(groups)
     weight_map: dict[str, str] = {}

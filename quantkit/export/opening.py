@@ -39,7 +39,7 @@ def open_foreign(
     # Imported here, so that measuring one of quantkit's own models does not wait for them.
     from quantkit.export.compressed.reader import open_compressed
     from quantkit.export.gguf.reader import open_gguf
-    from quantkit.export.onnx.runner import open_onnx
+    from quantkit.export.onnx.reader import open_onnx
 
     network = original.network
     if isinstance(model, Path):

@@ -45,8 +45,8 @@ def open_pair(
     if file := foreign_file(model):
         return _foreign_pair(file, against, revision, config, architecture, threads)
     quantized = open_checkpoint(model, None if against else revision, config)
-    location = quantized.location
-    if quantized.record is None:
+    location, record = quantized.location, quantized.record
+    if record is None:
         if quantized.foreign_quantization():
             return _foreign_pair(quantized, against, revision, config, architecture, threads)
         raise InputError(
@@ -58,10 +58,10 @@ def open_pair(
     if config is None and (changed := quantized.changed_sidecar()):
         raise InputError(f"{location.folder}: {changed} is missing, damaged or edited. Restore it, or quantize again.")
     # A lone file on either side borrows the other's config. One that was quantized with none stays without.
-    if location.folder is None and quantized.record.files:
+    if location.folder is None and record.files:
         quantized = quantized.with_folder(original.location.folder)
     content_hash = original.content_hash(threads)
-    borrowed = config is not None or bool(quantized.record.notes.get("borrowed_config"))
+    borrowed = config is not None or bool(record.notes.get("borrowed_config"))
     check_origin(quantized, original.with_folder(None) if borrowed else original, content_hash)
     original = original.with_folder(quantized.location.folder)
     built = build(quantized, architecture)
@@ -73,7 +73,7 @@ def open_pair(
         nbytes=quantized.nbytes,
         network=built.known,
         checkpoint=quantized,
-        recipe=quantized.record.recipe if quantized.record else {},
+        recipe=record.recipe,
         arithmetic=_arithmetic(built),
     )
 

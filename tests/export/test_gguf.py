@@ -203,7 +203,7 @@ def header(tensors, keys):
         (lambda data: data[:4] + b"\0\0\0\3" + data[8:], "little-endian"),
         (lambda data: header(2**40, 0), "limit"),
         (lambda data: header(0, 1) + struct.pack("<Q", 2**60), "ends inside"),
-        (lambda data: header(0, 1) + struct.pack("<QIIQ", 0, 9, 8, 2**40), "too long"),
+        (lambda data: header(0, 1) + struct.pack("<QIIQ", 0, 9, 8, 2**40), "tokens and merges"),
         (lambda data: header(1, 0) + struct.pack("<QIQIQ", 0, 1, 32, 999, 0), "type 999"),
     ],
 )

@@ -12,6 +12,7 @@ from quantkit.architectures import Architecture, Traits
 from quantkit.architectures.base import Batch
 from quantkit.export.onnx import files
 
+pytestmark = pytest.mark.filterwarnings("ignore::quantkit.QuantkitWarning")
 TEXT_KINDS = (
     "bert-embeddings",
     "bert-reranker",

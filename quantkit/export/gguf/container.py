@@ -21,6 +21,7 @@ from quantkit.export.folder import SOURCE_KEY
 from quantkit.quant.scheme import Shape
 
 MAGIC = b"GGUF"
+MOST_ENTRIES, MOST_STRINGS = 50_000, 4_000_000
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -79,8 +80,11 @@ def _read_part(path: Path) -> Container:
 
 class _Header:
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path, self.file, self.stamp = path, file, stamp_of(os.fstat(file.fileno()))
-        self.position = 0
+        self.path, self.stamp = path, stamp_of(os.fstat(file.fileno()))
+        self.head, self.position = file.read(limits.TOKENIZER_BYTES), 0
+        self.strings = 0
+        sizes = import_extra("gguf", "gguf", "GGUF").GGML_QUANT_SIZES
+        self.kinds = {int(kind): (kind.name, *size) for kind, size in sizes.items()}
 
     def read(self) -> Container:
         if self.stamp[0] < len(MAGIC) or self._bytes(len(MAGIC)) != MAGIC:
@@ -88,8 +92,8 @@ class _Header:
         if (version := self._number("I")) not in (2, 3):
             raise InputError(f"{self.path}: GGUF version {version}; quantkit reads 2 and 3, little-endian.")
         tensor_count, key_count = self._number("Q"), self._number("Q")
-        if max(tensor_count, key_count) > limits.TENSOR_COUNT:
-            raise self._malformed(f"it has more than the limit of {limits.TENSOR_COUNT:,} tensors or keys")
+        if max(tensor_count, key_count) > MOST_ENTRIES:
+            raise self._malformed(f"it has more than the limit of {MOST_ENTRIES:,} tensors or keys")
         metadata = {self._text(): self._value(self._number("I")) for _ in range(key_count)}
         listed = {self._text(): (self._shape(), self._number("I"), self._number("Q")) for _ in range(tensor_count)}
         alignment = metadata.get("general.alignment", 32)
@@ -112,9 +116,9 @@ class _Header:
         self.position += count
         if self.position > self.stamp[0]:
             raise self._malformed("it ends inside its header")
-        if self.position > limits.TOKENIZER_BYTES:
+        if self.position > len(self.head):
             raise self._malformed(f"its header is over the limit of {limits.TOKENIZER_BYTES:,} bytes")
-        return self.file.read(count)
+        return self.head[self.position - count : self.position]
 
     def _number(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self._bytes(struct.calcsize(code)))[0]
@@ -130,12 +134,20 @@ class _Header:
         item, count = (self._number("I"), self._number("Q")) if kind == _ARRAY else (None, 0)
         if item in _NUMBERS:
             self._bytes(count * struct.calcsize(_NUMBERS[item]))
-        elif item == _STRING and 8 * count < limits.JSON_BYTES:
-            for _ in range(count):
-                self._bytes(self._number("Q"))
+        elif item == _STRING:
+            self._skip_strings(count)
         else:
-            raise self._malformed("a value is of an unknown type, or too long")
+            raise self._malformed("a value is of an unknown type")
         return None
+
+    def _skip_strings(self, count: int) -> None:
+        self.strings += count
+        if self.strings > MOST_STRINGS:
+            raise self._malformed(f"it lists more than the limit of {MOST_STRINGS:,} tokens and merges")
+        head, end, length_at = self.head, self.position, struct.Struct("<Q").unpack_from
+        for _ in range(count):
+            end += 8 + (length_at(head, end)[0] if end + 8 <= len(head) else 0)
+        self._bytes(end - self.position)
 
     def _shape(self) -> Shape:
         rank = self._number("I")
@@ -145,12 +157,10 @@ class _Header:
         return shape[::-1]
 
     def _entry(self, name: str, shape: Shape, number: int, offset: int) -> Entry:
-        sizes = import_extra("gguf", "gguf", "GGUF").GGML_QUANT_SIZES
-        kind = next((kind for kind in sizes if kind == number), None)
-        if kind is None:
+        if number not in self.kinds:
             raise InputError(f"{self.path}: {brief(name)} is of type {number}, which the gguf package does not know.")
-        block, block_bytes = sizes[kind]
+        kind, block, block_bytes = self.kinds[number]
         if shape[-1] % block:
             raise self._malformed(f"the rows of {brief(name)} are not whole blocks")
         rows = math.prod(shape[:-1]), shape[-1] // block * block_bytes
-        return Entry(kind.name, block, shape, Stored(self.path.absolute(), self.stamp, offset, "U8", rows))
+        return Entry(kind, block, shape, Stored(self.path.absolute(), self.stamp, offset, "U8", rows))

@@ -44,7 +44,7 @@ def vocabulary_of(folder: Path, traits: Traits) -> dict[str, Any]:
     if (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file():
         tokens, keys = _from_sentencepiece(folder, settings)
     else:
-        tokens, keys = _from_spec(folder, _spec(folder, settings, family, special))
+        tokens, keys = _from_spec(folder, _spec(folder, settings, family, special), special.get("unk_token"))
     size = traits.vocabulary or 0
     if max(tokens) >= size:
         raise InputError(f"{folder}: the tokenizer has id {max(tokens):,}, past the model's {size:,} tokens.")
@@ -63,7 +63,7 @@ def chat_templates(folder: Path) -> dict[str, Any]:
     if (file := folder / "chat_template.jinja").is_file():
         return {"tokenizer.chat_template": read_text(file, limits.TOML_BYTES)}
     documents = (optional_json(folder / name) for name in ("tokenizer_config.json", "chat_template.json"))
-    found = next(filter(None, (document.get("chat_template") for document in documents)), [])
+    found: Any = next(filter(None, (document.get("chat_template") for document in documents)), [])
     listed = found if isinstance(found, list) else [{"name": "default", "template": found}]
     named = {
         re.sub(r"[^A-Za-z0-9]", "_", str(item.get("name"))): item["template"].encode(errors="replace").decode()
@@ -102,7 +102,7 @@ def _steps(stage: Spec | None) -> list[Spec]:
     return [stage] if stage else []
 
 
-def _from_spec(folder: Path, spec: Spec) -> tuple[dict[int, Token], Spec]:
+def _from_spec(folder: Path, spec: Spec, unknown: str | None) -> tuple[dict[int, Token], Spec]:
     framed, _, is_text = load_tokenizer(folder).frame([0])  # which also refuses a malformed file
     before, after = framed[: is_text.index(True)], framed[is_text.index(True) + 1 :]
     model = spec["model"]
@@ -118,7 +118,7 @@ def _from_spec(folder: Path, spec: Spec) -> tuple[dict[int, Token], Spec]:
         index: Token(text, scores.get(text, -1e9), Kind.BYTE if pieces and _BYTE.fullmatch(text) else Kind.NORMAL)
         for text, index in model["vocab"].items()
     }
-    _add_tokens(tokens, spec.get("added_tokens") or [], model.get("unk_token") if pieces else None)
+    _add_tokens(tokens, spec.get("added_tokens") or [], (model.get("unk_token") or unknown) if pieces else None)
     keys = _piece_keys(folder, spec) if pieces else _byte_level_keys(folder, spec, merges)
     keys |= {"add_bos_token": bool(before), "add_eos_token": bool(after)}
     return tokens, keys | {f"{role}_token_id": ids[0] for role, ids in (("bos", before), ("eos", after)) if ids}

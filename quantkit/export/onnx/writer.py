@@ -16,7 +16,7 @@ from quantkit.architectures.base import Batch
 from quantkit.architectures.build import Built
 from quantkit.backends import Backend, get_backend
 from quantkit.base import progress
-from quantkit.base.errors import InputError
+from quantkit.base.errors import InputError, warn
 from quantkit.checkpoint.sidecars import copy_sidecars
 from quantkit.data import DataOptions, Inputs, open_samples
 from quantkit.export.folder import SOURCE_KEY, source_hash
@@ -48,6 +48,11 @@ class OnnxExport:
         self._large = 1.15 * sum(layer.source.nbytes for layer in self._layers) > files.INLINE_BYTES
         if lone and self._large:
             raise InputError("An ONNX model of over 2 GB is two files. Give -o a folder.")
+        if any(_runs_slowly(layer) for layer in self._layers):
+            warn(
+                "On a CPU, ONNX Runtime may run weights in blocks, or with float inputs, no faster than the float "
+                "model. `quantkit quantize --target onnx` makes a model that it runs fast."
+            )
         self._shape: tuple[int, ...] | None = None
         if network.traits.inputs[0] != "input_ids":
             with progress.listening(None):
@@ -98,6 +103,13 @@ class OnnxExport:
         last = (traits.vocabulary or 2) - 1  # special tokens come first
         arrays = {"input_ids": np.full(mask.shape, last), "attention_mask": mask.astype(np.int64)}
         return {name: arrays.get(name, np.zeros(mask.shape, np.int64)) for name in traits.inputs}
+
+
+def _runs_slowly(layer: nn.Weighted) -> bool:
+    scheme = layer.source.scheme
+    if scheme is None or isinstance(layer, nn.Embedding):
+        return False
+    return scheme.granularity == "block" or layer.plan.activations == "float"
 
 
 def _record(network: Architecture, recorder: Recorder, example: Inputs) -> _Recording:

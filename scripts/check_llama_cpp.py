@@ -1,0 +1,223 @@
+"""Runs quantkit's GGUF exports in llama.cpp, and measures llama.cpp's own files with `eval`.
+
+    python scripts/check_llama_cpp.py PROGRAMS --source LLAMA_CPP --text TEST --calibration CALIBRATION [NAME...]
+
+PROGRAMS is the folder with llama-perplexity, llama-quantize and llama-tokenize, and LLAMA_CPP the source tree, for its
+converter. The texts are WikiText-2's test and validation splits. It needs the `peers` extra. Exits 1 if one fails.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from checks.harness import Finding
+
+import quantkit
+from quantkit.checkpoint.locate import locate
+from quantkit.data.tokenizer import load_tokenizer
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from support import trained_tokenizers as trained
+from support.tiny import write_model
+
+SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+WINDOWS, WINDOW, TINY_WINDOW = 8, 512, 128
+TOLERANCE = 0.15
+BEST = {8: 0.0021, 4: 0.10}  # the most KL for `--preset accurate`, by bits
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
+TINY: dict[str, tuple[str, dict[str, Any]]] = {
+    "8 heads over 2 KV heads": ("llama", {"hidden_size": 256, "num_attention_heads": 8}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    "rows of 100, left float": ("llama", {"intermediate_size": 100}),
+    "Llama 3 rotary": ("llama", {"rope_scaling": _LLAMA3 | _STRETCHED}),
+    "linear rotary": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    "YaRN": ("qwen2", {"rope_scaling": {"rope_type": "yarn", **_STRETCHED}}),
+    "YaRN with a gain": ("llama", {"rope_scaling": {"rope_type": "yarn", "attention_factor": 1.3, **_STRETCHED}}),
+    "Mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "Qwen2": ("qwen2", {}),
+    "Qwen3": ("qwen3", {}),
+    "GPT-2": ("gpt2", {}),
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    programs: Path
+    source: Path
+    text: Path
+    calibration: Path
+    work: Path
+    threads: int
+
+    def run(self, program: str, *arguments: object) -> str:
+        command = [sys.executable, self.source / program] if program.endswith(".py") else [self.programs / program]
+        done = subprocess.run(list(map(str, [*command, *arguments])), capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            sys.exit(f"{program} failed:\n{done.stderr[-2000:]}")
+        return done.stdout
+
+    def perplexity(self, file: Path, window: int, base: Path, *arguments: object) -> str:
+        """It scores the second half of each window. It writes `base`, or with --kl-divergence measures against it."""
+        sizes = ("-c", window, "-b", window, "--chunks", WINDOWS, "-t", self.threads)
+        return self.run(
+            "llama-perplexity", "-m", file, "-f", self.text, *sizes, "--kl-divergence-base", base, *arguments
+        )
+
+    def their_kl(self, file: Path, base: Path) -> float:
+        return float(re.findall(r"Mean +KLD: +(\S+)", self.perplexity(file, WINDOW, base, "--kl-divergence"))[0])
+
+    def our_kl(self, model: Path, against: str) -> float:
+        scoring: dict[str, Any] = {"limit": WINDOWS, "window": WINDOW, "min_context": WINDOW // 2}
+        report = quantkit.evaluate(model, against=against, data=self.text, threads=self.threads, **scoring)
+        return report.metrics["kl"].value
+
+    def exported(self, model: str | Path, name: str, **options: Any) -> tuple[Path, Path]:
+        """The quantized folder and its GGUF file. A folder that is already in `work` is used again."""
+        small = self.work / name
+        if not small.exists():
+            quantkit.quantize(model, small, target="gguf", threads=self.threads, **options)
+        return small, quantkit.export_model(small, format="gguf", output=self.work / f"{name}.gguf", force=True)
+
+    def baseline(self, hub_id: str) -> tuple[Path, Path]:
+        """llama.cpp's own float file, and its logits."""
+        file = self.work / f"{hub_id.partition('/')[2]}-f32.gguf"
+        base = file.with_suffix(".logits")
+        if not base.exists():
+            self.run("convert_hf_to_gguf.py", locate(hub_id).folder, "--outtype", "f32", "--outfile", file)
+            self.perplexity(file, WINDOW, self.work / "partial")
+            (self.work / "partial").replace(base)
+        return file, base
+
+    def same_tokens(self, what: str, file: Path, encode: Callable[[str], list[int]]) -> Finding:
+        text = self.text.read_text(encoding="utf-8")[:200_000].strip() + trained.TEXT + trained.AWKWARD
+        (self.work / "text.txt").write_bytes(text.encode())
+        theirs = json.loads(
+            self.run("llama-tokenize", "-m", file, "-f", self.work / "text.txt", "--ids", "--no-escape")
+        )
+        ours = encode(text)
+        return Finding(f"{what}: the same tokens", f"{len(ours):,} and {len(theirs):,} ids", ours == theirs)
+
+
+def alike(what: str, ours: float, theirs: float) -> Finding:
+    return Finding(what, f"KL {ours:.3g} by quantkit, {theirs:.3g} by llama.cpp", abs(theirs / ours - 1) <= TOLERANCE)
+
+
+def encoder(folder: Path) -> Callable[[str], list[int]]:
+    tokenizer = load_tokenizer(folder)
+    return lambda text: list(tokenizer.frame(tokenizer.encode(text))[0])
+
+
+def saved_predictions(file: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens and log-probabilities that llama-perplexity saved."""
+    data = file.read_bytes()
+    window, vocabulary, count = np.frombuffer(data, "<i4", 3, 8).tolist()
+    tokens = np.frombuffer(data, "<i4", count * window, 20).reshape(count, window)
+    rows = np.frombuffer(data, "<u2", offset=20 + tokens.nbytes).reshape(count, -1, vocabulary + vocabulary % 2 + 4)
+    scale, least = np.split(rows[..., :4].copy().view("<f4").astype(float), 2, axis=2)
+    return tokens, least + scale * rows[..., 4 : 4 + vocabulary]
+
+
+def tiny_models(bench: Bench) -> Iterator[Finding]:
+    """Both engines against quantkit's float model, so that a setting which llama.cpp reads otherwise would show."""
+
+    def log_softmax(logits: np.ndarray) -> np.ndarray:
+        return logits - np.logaddexp.reduce(logits.astype(float), axis=2, keepdims=True)
+
+    for index, (what, (kind, settings)) in enumerate(TINY.items()):
+        original = write_model(kind, bench.work / f"tiny{index}", **settings)
+        for bits in (8, 4):
+            small, file = bench.exported(original, f"tiny{index}-{bits}", bits=bits)
+            bench.perplexity(file, TINY_WINDOW, bench.work / "tiny.logits")
+            tokens, theirs = saved_predictions(bench.work / "tiny.logits")
+            exact, ours = (quantkit.load(model)(tokens)[:, TINY_WINDOW // 2 : -1] for model in (original, small))
+            p = log_softmax(exact)
+            errors = [float((np.exp(p) * (p - log_softmax(q))).sum(axis=2).mean()) for q in (ours, theirs)]
+            yield alike(f"tiny, {what}, Q{bits}_0", *errors)
+
+
+def tokenizers(bench: Bench) -> Iterator[Finding]:
+    import sentencepiece
+
+    for name in (*trained.SPLITS, "sentencepiece", "converted sentencepiece"):
+        folder = write_model("llama", bench.work / name, vocab_size=trained.SIZE)
+        if name in trained.SPLITS:
+            trained.write_byte_level(folder, name)
+        else:
+            trained.write_sentencepiece(folder, converted=name != "sentencepiece")
+        if name == "sentencepiece":
+            encode = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"), add_bos=True).encode
+        else:
+            encode = encoder(folder)
+        yield bench.same_tokens(f"a {name} tokenizer", bench.exported(folder, f"{name}-8")[1], encode)
+
+
+def exports(bench: Bench) -> Iterator[Finding]:
+    for hub_id in (SMOLLM2, GPT2):
+        name = hub_id.partition("/")[2]
+        small, file = bench.exported(hub_id, name)
+        yield bench.same_tokens(name, file, encoder(small))
+        yield alike(f"{name}, Q8_0", bench.our_kl(small, hub_id), bench.their_kl(file, bench.baseline(hub_id)[1]))
+
+
+def accurate(bench: Bench) -> Iterator[Finding]:
+    for bits, most in BEST.items():
+        small, file = bench.exported(SMOLLM2, f"accurate-{bits}", preset="accurate", bits=bits, data=bench.calibration)
+        theirs, what = bench.their_kl(file, bench.baseline(SMOLLM2)[1]), f"`--preset accurate` as Q{bits}_0"
+        yield Finding(
+            f"{what}: KL at most {most}", f"{theirs:.3g}, in {file.stat().st_size / 1e6:.0f} MB", theirs <= most
+        )
+        yield alike(what, bench.our_kl(small, SMOLLM2), theirs)
+
+
+def their_files(bench: Bench) -> Iterator[Finding]:
+    original, base = bench.baseline(SMOLLM2)
+    for kind in ("Q8_0", "Q4_K_M"):
+        file = bench.work / f"{kind}.gguf"
+        bench.run("llama-quantize", original, file, kind, bench.threads)
+        yield alike(f"llama.cpp's own {kind}", bench.our_kl(file, SMOLLM2), bench.their_kl(file, base))
+
+
+CHECKS = {
+    check.__name__.replace("_", "-"): check for check in (tiny_models, tokenizers, exports, accurate, their_files)
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("programs", type=Path, metavar="PROGRAMS")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CHECKS)}")
+    for flag in ("--source", "--text", "--calibration"):
+        parser.add_argument(flag, type=Path, required=True)
+    parser.add_argument("--work", type=Path, help="a folder in which to keep the models, for another run")
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_intermixed_args()
+    if unknown := set(options.names) - set(CHECKS):
+        parser.error(f"there is no check named {unknown.pop()}")
+    warnings.simplefilter("ignore", quantkit.QuantkitWarning)
+    held = True
+    print("| check | measured | holds |\n|---|---|---|")
+    with tempfile.TemporaryDirectory(prefix="quantkit-llama-cpp-") as temporary:
+        work = options.work or Path(temporary)
+        work.mkdir(parents=True, exist_ok=True)
+        bench = Bench(options.programs, options.source, options.text, options.calibration, work, options.threads)
+        for name in options.names or CHECKS:
+            for finding in CHECKS[name](bench):
+                print(f"| {finding.what} | {finding.measured} | {'yes' if finding.held else 'NO'} |", flush=True)
+                held &= finding.held
+    return 0 if held else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
