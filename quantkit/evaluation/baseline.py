@@ -59,7 +59,7 @@ class Baseline:
         self.check_comparable(report.task, report.data)
         old, new = _comparable(self.report), _comparable(report)
         shared = [name for name in new if name in old]
-        if not shared:
+        if not self.report.metrics.keys() & set(shared):
             raise InputError(f"{self.name}: has none of this run's metrics, so it cannot be a baseline.")
         return [_check(name, old[name], new[name]) for name in shared]
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from quantkit.backends import get_backend
 from quantkit.base import progress
-from quantkit.base.errors import InputError, QuantkitError
+from quantkit.base.errors import FAILED_REQUIREMENT, OTHER_FAILURE, explain
 from quantkit.base.units import parse_size
 from quantkit.evaluation.result import SCHEMA_VERSION, Report
 from quantkit.execution import Executor
@@ -23,8 +23,6 @@ from quantkit.workflows.job_runs import Plan, Planner, Work
 from quantkit.workflows.jobs import Run, read_jobs
 
 Result = TypeVar("Result")
-
-_FAILED_REQUIREMENT, _BAD_INPUT, _OTHER_FAILURE = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -57,12 +55,8 @@ def _contained(step: Callable[..., Result], *arguments: Any) -> Result | _Failur
     """One failing job stops no other."""
     try:
         return step(*arguments)
-    except QuantkitError as error:
-        return _Failure(str(error), _BAD_INPUT if isinstance(error, InputError) else _OTHER_FAILURE)
-    except MemoryError:
-        return _Failure("Out of memory. Try --max-memory.", _OTHER_FAILURE)
     except Exception as error:
-        return _Failure(f"{type(error).__name__}: {error}", _OTHER_FAILURE)
+        return _Failure(*explain(error))
 
 
 def batch(
@@ -129,7 +123,7 @@ def _results(work: Work, plans: list[Plan], executor: Executor | None) -> Iterat
                 yield result
         except LostUnitError as error:
             done += 1
-            yield _Failure(str(error), _OTHER_FAILURE)
+            yield _Failure(str(error), OTHER_FAILURE)
 
 
 def _judged(plan: Plan, measured: Report, work: Work, reused: bool) -> dict[str, Any]:
@@ -137,7 +131,7 @@ def _judged(plan: Plan, measured: Report, work: Work, reused: bool) -> dict[str,
     document = report.to_dict()
     files.write_reports(document, [plan.report])
     return {
-        "status": 0 if report.passed else _FAILED_REQUIREMENT,
+        "status": 0 if report.passed else FAILED_REQUIREMENT,
         "reused": reused,
         "output": str(plan.model) if work.keep_models else None,
         "report": document,

@@ -7,8 +7,6 @@ whole, and the state last, so that a kill at any moment costs only the step that
 from __future__ import annotations
 
 import contextlib
-import functools
-import importlib.util
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +22,7 @@ from quantkit.checkpoint import open_checkpoint, sidecars
 from quantkit.data import DataOptions, open_samples
 from quantkit.evaluation import gate
 from quantkit.evaluation.baseline import Baseline
+from quantkit.evaluation.float_cache import code_digest
 from quantkit.evaluation.result import Report
 from quantkit.evaluation.tasks import TASKS
 from quantkit.execution import resolve_threads
@@ -38,15 +37,6 @@ from quantkit.workflows.subjects import open_pair
 
 def _digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
-
-
-@functools.cache
-def _product_digest() -> str:
-    """Of quantkit's code and built-in data, so that a change to either runs every job again."""
-    root, native = Path(__file__).parents[1], importlib.util.find_spec("quantkit._native")
-    paths = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".txt", ".tsv", ".cu", ".cuh"))
-    paths += [Path(native.origin)] if native and native.origin else []
-    return _digest([sidecars.checksum(path) for path in paths])
 
 
 @dataclass(frozen=True)
@@ -109,7 +99,7 @@ class Planner:
             baseline.check_comparable(task, data)
         calibration = _describe(built, run.calibrate, calibration=True)
         model_key = _digest(
-            _product_digest(), arithmetic_identity(self.backend), content, run.recipe.to_dict(), calibration
+            code_digest(), arithmetic_identity(self.backend), content, run.recipe.to_dict(), calibration
         )
         # The built-in data is part of the code, so its description adds nothing.
         report_key = _digest(model_key, run.name, data if run.data.data else _scoring(run.data))

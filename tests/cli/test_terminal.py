@@ -1,0 +1,45 @@
+import time
+
+from quantkit.base import progress
+from quantkit.cli import terminal
+
+
+def test_with_no_terminal_the_estimate_comes_early_and_then_seldom(capsys, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(terminal.time, "monotonic", lambda: now[0])
+    with terminal.reporting(quiet=False), progress.track("Evaluating", 40) as advance:
+        for _ in range(40):
+            now[0] += 1
+            advance(1)
+    assert capsys.readouterr() == (
+        "",
+        "Evaluating: 8%, about 37 s left\nEvaluating: 45%, about 22 s left\nEvaluating: 82%, about 7 s left\n",
+    )
+
+
+def test_one_long_step_does_not_leave_the_log_silent(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "_SILENT_SECONDS", 0.02)
+    heard, deadline = "", time.monotonic() + 30
+    with terminal.reporting(quiet=False), progress.track("Evaluating", 1):
+        while not heard and time.monotonic() < deadline:
+            time.sleep(0.05)
+            heard = capsys.readouterr().err
+    assert heard.startswith("Evaluating: still at work after")
+
+
+def test_quiet_drops_notes_and_progress(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "_FIRST_LINE_SECONDS", 0)
+    with terminal.reporting(quiet=True), progress.track("Evaluating", 2) as advance:
+        progress.note("A note.")
+        advance(1)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_on_a_terminal_a_users_text_is_no_markup(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    terminal.show_table(["name"], [["[red]x|y"]])
+    terminal.show_line("[/bold]\x1b[2J", "green")
+    shown = capsys.readouterr().out
+    assert "[red]x|y" in shown
+    assert "[/bold]\\x1b[2J" in shown
