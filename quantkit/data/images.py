@@ -144,7 +144,7 @@ def _from_transformers(settings: dict[str, Any], config: dict[str, Any], path: P
     settings = {key: value for key, value in settings.items() if value is not None}
     kind = str(settings.get("image_processor_type") or settings.get("feature_extractor_type") or "").lower()
     convnext = kind.startswith("convnext") or (not kind and config.get("model_type") == "resnet")
-    size = settings.get("size", 384 if convnext else config.get("image_size", 224))
+    size = settings.get("size", 384 if convnext else 256 if "deit" in kind else config.get("image_size", 224))
     resize: int | tuple[int, int]
     crop = _size(settings.get("crop_size", 224), path) if settings.get("do_center_crop", "deit" in kind) else None
     if isinstance(size, dict) and "shortest_edge" in size:

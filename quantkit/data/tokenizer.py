@@ -12,10 +12,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from quantkit.base import limits
-from quantkit.base.documents import read_text
 from quantkit.base.errors import InputError
-from quantkit.data.vocabularies import optional_json, spec_from_vocabulary, special_tokens
+from quantkit.data.vocabularies import optional_json, spec_from_vocabulary, special_tokens, stored_spec
 
 _PIECE = 1 << 14  # characters tokenized at a time, when streaming
 _LONGEST_PIECE = 1 << 19
@@ -40,7 +38,7 @@ class Tokenizer:
         family = str(optional_json(folder / "config.json").get("model_type", ""))
         self.special = special_tokens(folder, self.settings, family)
         if (folder / "tokenizer.json").is_file():
-            spec = read_text(folder / "tokenizer.json", limits.TOKENIZER_BYTES)
+            spec = stored_spec(folder / "tokenizer.json", self.settings)
         else:
             spec = json.dumps(spec_from_vocabulary(folder, self.settings, family, self.special))
         with self._failures():

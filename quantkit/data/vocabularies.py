@@ -1,12 +1,13 @@
-"""The tokenizer.json that a model with only the older vocabulary files would have had."""
+"""A tokenizer's description: from its tokenizer.json, or as a model with only the older files would have had it."""
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
 from quantkit.base import limits
-from quantkit.base.documents import read_json_object, read_text
+from quantkit.base.documents import parse_json, read_json_object, read_text
 from quantkit.base.errors import InputError
 
 Spec = dict[str, Any]
@@ -20,6 +21,11 @@ _DEFAULT_TOKENS = {
     "camembert": _ROBERTA,
     "mpnet": _ROBERTA | {"unk": "[UNK]"},
     "gpt2": _GPT2,
+}
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
 }
 # Qwen splits text by a pattern of its own before its byte-level merges.
 _QWEN_WORDS = (
@@ -40,6 +46,22 @@ def special_tokens(folder: Path, settings: dict[str, Any], family: str) -> dict[
         if name.endswith("_token") and isinstance(text, str):
             tokens[name] = text
     return tokens
+
+
+def stored_spec(path: Path, settings: dict[str, Any]) -> str:
+    """tokenizer.json, with those keys of tokenizer_config.json that transformers lets override it."""
+    text, kind = read_text(path, limits.TOKENIZER_BYTES), str(settings.get("tokenizer_class"))
+    if kind.startswith(("Bert", "DistilBert", "MPNet")):
+        stage, stage_type, keys = "normalizer", "BertNormalizer", _BERT_SETTINGS
+    elif kind.startswith(("Roberta", "GPT2")) and settings.get("add_prefix_space"):
+        stage, stage_type, keys = "pre_tokenizer", "ByteLevel", {"add_prefix_space": "add_prefix_space"}
+    else:
+        return text
+    spec = parse_json(text, path)
+    found = spec.get(stage) if isinstance(spec, dict) else None
+    if isinstance(found, dict) and found.get("type") == stage_type:
+        found.update({own: settings[key] for key, own in keys.items() if isinstance(settings.get(key), bool)})
+    return json.dumps(spec)
 
 
 def spec_from_vocabulary(folder: Path, settings: dict[str, Any], family: str, special: dict[str, str]) -> Spec:
