@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from quantkit import nn
 from quantkit.architectures.base import Architecture, Batch
-from quantkit.architectures.blocks import BlockConfig, BlockNames, as_blocks, read_layers
+from quantkit.architectures.bert_names import BERT, DISTILBERT, MEMBERS, MPNET, Member
+from quantkit.architectures.blocks import BlockConfig, as_blocks, read_layers
 from quantkit.architectures.config import Config
 from quantkit.architectures.heads import Readout, classifier, is_multi_label, named_task
 from quantkit.architectures.pipeline import embedding_readout, has_pipeline
@@ -21,76 +22,6 @@ from quantkit.base.errors import InputError
 from quantkit.quant import QTensor
 from quantkit.quant.matrices import Weight
 
-
-@dataclass(frozen=True)
-class Member:
-    """Where one member of the family keeps its tensors."""
-
-    prefix: str
-    vocabulary: int
-    stack: str
-    block: BlockNames
-    pooler: tuple[str, str]  # the layer between the class token and the classifier, and its activation
-    classifier: str
-    masked_lm: tuple[str, str, str, str]  # the dense layer, the norm, the decoder and the owner of its bias
-
-
-_BERT = Member(
-    "bert.",
-    30522,
-    "encoder.layer",
-    BlockNames(
-        ("attention.self.query", "attention.self.key", "attention.self.value"),
-        *("attention.output.dense", "attention.output.LayerNorm"),
-        *("intermediate.dense", "output.dense", "output.LayerNorm"),
-    ),
-    ("pooler.dense", "tanh"),
-    "classifier",
-    (
-        *("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
-        "cls.predictions.decoder",
-        "cls.predictions",
-    ),
-)
-_ROBERTA = replace(
-    _BERT,
-    prefix="roberta.",
-    vocabulary=50265,
-    pooler=("classifier.dense", "tanh"),
-    classifier="classifier.out_proj",
-    masked_lm=("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head"),
-)
-_MPNET = replace(
-    _ROBERTA,
-    prefix="mpnet.",
-    vocabulary=30527,
-    block=replace(
-        _BERT.block,
-        qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
-        output="attention.attn.o",
-        attention_norm="attention.LayerNorm",
-    ),
-)
-_DISTILBERT = Member(
-    "distilbert.",
-    30522,
-    "transformer.layer",
-    BlockNames(
-        ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
-        *("attention.out_lin", "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
-    ),
-    ("pre_classifier", "relu"),
-    "classifier",
-    ("vocab_transform", "vocab_layer_norm", "vocab_projector", "vocab_projector"),
-)
-MEMBERS = {
-    "bert": _BERT,
-    "roberta": _ROBERTA,
-    "xlm-roberta": replace(_ROBERTA, vocabulary=30522),
-    "camembert": replace(_ROBERTA, vocabulary=30522),
-    "distilbert": _DISTILBERT,
-    "mpnet": _MPNET,
-}
 _TASKS = {
     "ForSequenceClassification": "text-classification",
     "ForTokenClassification": "token-classification",
@@ -120,7 +51,7 @@ class Bert(Architecture):
         shape = (config.count("vocab_size", member.vocabulary), c.width)
         if task == "masked-lm":
             tied = config.flag("tie_word_embeddings", True)
-            *_, decoder, owner = member.masked_lm
+            decoder, owner = member.masked_lm.decoder, member.masked_lm.bias_owner
             own_bias = weights.has(f"{decoder}.bias") and not (tied and weights.has(f"{owner}.bias"))
             bias = weights.bias(decoder if own_bias else owner, shape[0])
             self.table, self.head = weights.table_and_head("embeddings.word_embeddings", decoder, shape, tied, bias)
@@ -143,12 +74,12 @@ class Bert(Architecture):
         self.positions = weights.embedding("embeddings.position_embeddings", count, width)
         self.padding_id: int | None = None
         skipped = 0
-        if member not in (_BERT, _DISTILBERT):
+        if member not in (BERT, DISTILBERT):
             # Positions are counted from just past the padding's id, whose own row comes last here.
-            self.padding_id = 1 if member is _MPNET else config.count("pad_token_id", 1, low=0, high=count - 2)
+            self.padding_id = 1 if member is MPNET else config.count("pad_token_id", 1, low=0, high=count - 2)
             skipped = self.padding_id + 1
             self.positions = ByPosition(self.positions, np.roll(np.arange(count), -skipped))
-        types = 0 if member in (_DISTILBERT, _MPNET) else config.count("type_vocab_size", 2)
+        types = 0 if member in (DISTILBERT, MPNET) else config.count("type_vocab_size", 2)
         self.types = weights.embedding("embeddings.token_type_embeddings", types, width) if types else None
         if self.types is not None and types == 1:
             self.types = ByPosition(self.types, np.zeros(count, int))
@@ -185,20 +116,20 @@ def _task(config: Config, weights: Weights, member: Member) -> str:
         raise InputError(
             f"{config.where}: lacks 'architectures', which must say whether the classifier is for sequences or tokens."
         )
-    return "masked-lm" if weights.has(f"{member.masked_lm[0]}.weight") else "embeddings"
+    return "masked-lm" if weights.has(f"{member.masked_lm.dense}.weight") else "embeddings"
 
 
 def _block_config(config: Config, weights: Weights, member: Member) -> BlockConfig:
     config.choice("position_embedding_type", ("absolute",), "absolute")
     config.must_be_off("is_decoder", "add_cross_attention", "pruned_heads")
-    if member is _DISTILBERT:
+    if member is DISTILBERT:
         width = config.count("dim", 768)
         sizes = (config.count("hidden_dim", 3072), config.divisor("n_heads", width, 12))
         return BlockConfig(
             config.layer_count("n_layers", 6), width, *sizes, 1e-12, config.activation("activation", "gelu")
         )
     c = BlockConfig.read(config, eps=1e-12)
-    if member is not _MPNET:
+    if member is not MPNET:
         return c
     shape = (config.count("relative_attention_num_buckets", 32, low=32), c.heads)
     table = weights.array("encoder.relative_attention_bias.weight", shape)
@@ -222,14 +153,12 @@ def _readout(
     if task == "embeddings":
         return embedding_readout(config, c.width), ()
     if task == "masked-lm":
-        dense, norm, *_ = member.masked_lm
-        activation = nn.Activation(c.activation if member in (_BERT, _DISTILBERT) else "gelu")
-        return Readout(
-            (), weights.linear(dense, c.width, c.width), activation, weights.layer_norm(norm, c.width, c.eps)
-        ), ()
+        dense = weights.linear(member.masked_lm.dense, c.width, c.width)
+        activation = nn.Activation(c.activation if member in (BERT, DISTILBERT) else "gelu")
+        return Readout((), dense, activation, weights.layer_norm(member.masked_lm.norm, c.width, c.eps)), ()
     if task == "token-classification":
         last, labels = classifier(config, weights, "classifier", c.width)
         return Readout((), last), labels
-    pooler = weights.linear(member.pooler[0], c.width, c.width)
+    pooler = weights.linear(member.pooler, c.width, c.width)
     last, labels = classifier(config, weights, member.classifier, c.width)
-    return Readout(["first"], pooler, nn.Activation(member.pooler[1]), last), labels
+    return Readout(["first"], pooler, nn.Activation(member.pooler_activation), last), labels

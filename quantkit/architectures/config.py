@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from quantkit.base import limits
 from quantkit.base.documents import read_json_object
 from quantkit.base.errors import InputError, brief, check_choice, check_count
 
+_NUMBER = re.compile(r"-?[0-9]{1,15}(\.[0-9]{1,30})?([eE][-+]?[0-9]{1,3})?")
 _ACTIVATIONS = {
     "relu": "relu",
     "gelu": "gelu",
@@ -25,6 +27,11 @@ _ACTIVATIONS = {
     "tanh": "tanh",
     "sigmoid": "sigmoid",
 }
+
+
+def _unquoted(value: Any) -> Any:
+    """A number that was typed in quotes."""
+    return float(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else value
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +55,7 @@ class Config:
         return self._count(key, self._needed(key, default), low, high)
 
     def _count(self, key: str, value: Any, low: int, high: int) -> int:
+        value = _unquoted(value)
         whole = isinstance(value, float) and value.is_integer()
         return check_count(f"{self.where}: {key!r}", int(value) if whole else value, low, high)
 
@@ -78,7 +86,7 @@ class Config:
         return tuple(self._count(key, value, low, high) for value in values)
 
     def number(self, key: str, default: float | None = None, positive: bool = False) -> float:
-        value = self._needed(key, default)
+        value = _unquoted(self._needed(key, default))
         if (
             type(value) not in (int, float)
             or not 0 <= value < 1e30

@@ -18,8 +18,12 @@ from quantkit.backends import Backend, Sequences, Tensor
 from quantkit.base.errors import InputError
 
 _NAMES = BlockNames(
-    ("attention.attention.query", "attention.attention.key", "attention.attention.value"),
-    *("attention.output.dense", "layernorm_before", "intermediate.dense", "output.dense", "layernorm_after"),
+    qkv=("attention.attention.query", "attention.attention.key", "attention.attention.value"),
+    output="attention.output.dense",
+    attention_norm="layernorm_before",
+    up="intermediate.dense",
+    down="output.dense",
+    mlp_norm="layernorm_after",
 )
 _TASKS = {"ForImageClassification": "image-classification", "Model": "embeddings"}
 

@@ -20,9 +20,12 @@ from quantkit.quant import InputPlan, QTensor
 from quantkit.quant.matrices import Weight, per_output
 
 _NAMES = BlockNames(
-    ("attention.q_proj", "attention.k_proj", "attention.v_proj"),
-    *("attention.out_proj", "layer_norm", "feed_forward.intermediate_dense", "feed_forward.output_dense"),
-    "final_layer_norm",
+    qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
+    output="attention.out_proj",
+    attention_norm="layer_norm",
+    up="feed_forward.intermediate_dense",
+    down="feed_forward.output_dense",
+    mlp_norm="final_layer_norm",
 )
 _POSITIONS = "encoder.pos_conv_embed.conv"
 
@@ -94,7 +97,8 @@ class Wav2Vec2(Architecture):
             zip((1, *widths), widths, self.windows, strict=False)
         ):
             path = f"feature_extractor.conv_layers.{index}"
-            layers.append(weights.conv(f"{path}.conv", (width, inputs, kernel), bias, stride))
+            # Eight bits cannot hold a waveform's quiet parts, which the norm after the first layer amplifies.
+            layers.append(weights.conv(f"{path}.conv", (width, inputs, kernel), bias, stride, keep_float=index == 0))
             if not grouped:
                 layers.append(weights.layer_norm(f"{path}.layer_norm", width, 1e-5))
             elif index == 0:

@@ -109,12 +109,16 @@ class Weights:
         *,
         batch_norm: str | None = None,
         eps: float = 1e-5,
+        keep_float: bool = False,
     ) -> nn.Conv2d:
         """`shape` is [out, in / groups, length] or [out, in / groups, height, width].
 
-        `batch_norm` is the path of one that follows, with this `eps`. It is folded in.
+        `batch_norm` is the path of one that follows, with this `eps`. It is folded in. With `keep_float`, no
+        recipe reaches the layer.
         """
-        source, name = self.declare(f"{path}.weight", shape, "conv", groups=groups)
+        source, name = self.source(f"{path}.weight", shape), self.stored_name(f"{path}.weight")
+        if not keep_float:
+            self.declare(name, shape, "conv", groups=groups)
         offset, gain = self.bias(path, shape[0], bias), None
         if batch_norm is not None:
             parts = ("weight", "bias", "running_mean", "running_var")

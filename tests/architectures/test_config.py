@@ -42,6 +42,7 @@ def test_encodings_and_line_ends_change_nothing(variant, encoding):
         ("llama", {"architectures": ..., "rope_scaling": None, "attention_bias": 0, "rope_theta": 10000}),
         ("llama", {"architectures": "LlamaForCausalLM", "hidden_size": 64.0, "eos_token_id": [2, 3]}),
         ("llama-theta", {"rope_theta": ..., "rope_parameters": {"rope_type": "default", "rope_theta": 500}}),
+        ("llama", {"hidden_size": "64", "rms_norm_eps": "1e-05"}),
         ("llama-nested-rope", {"rope_theta": ...}),
         ("gpt2", {"n_inner": None, "architectures": ["GPT2Model"], "activation_function": ...}),
         ("bert-masked-lm", {"architectures": ..., "layer_norm_eps": ..., "is_decoder": False, "pruned_heads": {}}),

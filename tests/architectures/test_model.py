@@ -100,6 +100,15 @@ def test_quantized_weights_run_as_their_float_export_does(variant, tmp_path, cli
     assert 1e-3 < np.linalg.norm(actual - original) / np.linalg.norm(original) < 0.08
 
 
+@pytest.mark.parametrize("preset", ["plain", "fast"])
+def test_quiet_speech_survives_beside_a_loud_click(variant, tmp_path, preset):
+    clip = 1e-3 * variant_inputs("wav2vec2")["input_values"][:1]
+    clip[0, -1] = 1  # past the last window, so that only a scale can see it
+    small = quantkit.quantize(folder := variant("wav2vec2"), tmp_path / "small", preset=preset, limit=1)
+    expected = quantkit.load(folder)(clip)
+    assert np.linalg.norm(quantkit.load(small)(clip) - expected) < 0.08 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("name", ["llama", "distilbert-classifier", "vit", "resnet-timm", "wav2vec2"])
 def test_int8_activations_of_one_sample_owe_nothing_to_the_others(variant, name):
     inputs = variant_inputs(name)
