@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 _Z = 1.959964
-_T_QUANTILES = (12.706, 4.303, 3.182, 2.776)
+_T_QUANTILES = (12.706, 4.303, 3.182, 2.776, 2.571)
 
 
 @dataclass(frozen=True)
