@@ -53,6 +53,12 @@ class _Tensor:
             yield np.ascontiguousarray(reordered(piece, self.order)).view(np.uint8)
 
 
+def check_model(built: Built) -> None:
+    """Refuse a float model whose settings or tokenizer GGUF cannot hold, before any work is spent on it."""
+    layout_of(built)
+    vocabulary_of(built.folder, built.network.traits)
+
+
 class GgufExport:
     """All that can be refused is refused on construction."""
 
