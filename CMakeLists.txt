@@ -54,7 +54,6 @@ add_library(kernels STATIC
   kernels/drivers/matrix.cpp
   kernels/drivers/packing.cpp
   kernels/drivers/patches.cpp
-  kernels/drivers/rotary.cpp
   kernels/drivers/rows.cpp
   kernels/drivers/weight_rounding.cpp
   kernels/drivers/weights.cpp

@@ -1,89 +1,84 @@
 #include "drivers/attention.h"
 
 #include <algorithm>
-#include <cfloat>
-#include <cstring>
-#include <limits>
 #include <numbers>
 
-#include "drivers/rotary.h"
 #include "drivers/sequences.h"
+#include "isa/attention_table.h"
 
 namespace qk {
 namespace {
 
-// Keys are taken this many at a time, from position 0, so that a group's scores stay in the first-level cache.
-constexpr int64_t kKeySlab = 256;
 // Up to this many groups of queries share each pass over the keys.
 constexpr int64_t kMostTaskGroups = 8;
 constexpr int64_t kTaskValues = 8 << 10;
+// Up to this many tokens, a head's history fits the second-level cache, and a whole head is a short task.
+constexpr int64_t kMostOwnTokens = 1024;
 
-// One KV head of one sequence: keys as [key panel][head_dim][width], then values as [dimension panel][key][width].
-struct History {
-  static int64_t floats(int64_t room, int64_t head_dim, int64_t width) {
-    return checked_product({room, head_dim + round_up(head_dim, width)});
-  }
-
-  float* keys;
-  float* values;
-  int64_t room;  // keys, in whole panels
-};
+int64_t history_floats(int64_t room, int64_t head_dim, int64_t width) {
+  return checked_product({room, head_dim + round_up(head_dim, width)});
+}
 
 struct Sequence {
   int64_t first_token, tokens;
-  int64_t first_position;
   int64_t first_key;  // where its first token lies in the history
-  float* histories;
-  int64_t room;
+  int64_t room, room_before;
 };
 
 // A query is one head of one token. Those that share a KV head are counted token by token, and fill groups together.
 struct Task {
   const Sequence* sequence;
-  int64_t kv_head, first_query, end_query;
-};
-
-// The running softmax of a group of queries.
-struct GroupState {
-  float *queries, *outputs, *totals, *peaks;
-  int64_t first_query;
-  int rows;
+  int64_t kv_head, first, end;  // queries, or tokens
 };
 
 class Pass {
  public:
-  Pass(const FloatKernels& kernels, const Attention& layer, const float* qkv, float* out)
-      : kernels_(kernels),
+  Pass(const FloatKernels& floats, const Attention& layer, const float* qkv, float* out)
+      : floats_(floats),
+        kernels_(*floats.attention),
         layer_(layer),
         qkv_(qkv),
         out_(out),
-        width_(2 * kernels.lanes),
+        width_(2 * floats.lanes),
         dim_(layer.head_dim),
-        dim_panels_(ceil_div(dim_, width_)),
+        stride_((layer.heads + 2 * layer.kv_heads) * dim_),
         sharing_(layer.heads / layer.kv_heads),
         turn_count_(layer.frequencies ? layer.frequencies->size() : 0) {}
 
   void run(Pool& pool, const std::vector<int64_t>& offsets, const int32_t* positions, const KvCache* cache) {
     lay_out(offsets, positions, cache);
     const int64_t tokens = offsets.back();
-    const Buffer turns = transient_buffer(checked_product({tokens, 2 * turn_count_, sizeof(float)}));
-    turns_ = reinterpret_cast<float*>(turns.get());
-    // Whole panels of keys, so that two threads seldom write to one cache line.
-    const int64_t grain = round_up(ceil_div(kTaskValues, 2 * layer_.kv_heads * dim_), width_);
-    pool.run_ranges(tokens, grain, [&](int64_t begin, int64_t end) {
-      auto index = std::upper_bound(offsets.begin(), offsets.end(), begin) - offsets.begin() - 1;
-      for (int64_t token = begin; token < end; ++token) {
-        if (token == offsets[index + 1]) ++index;
-        remember(sequences_[index], token - offsets[index], !cache);
-      }
-    });
-    const std::vector<Task> tasks = split(tokens, pool.threads());
-    pool.run(int64_t(tasks.size()), [&](int64_t index) { attend(tasks[index]); });
+    find_turns(pool, tokens, positions);
+    const auto short_enough = [](const Sequence& sequence) { return sequence.tokens <= kMostOwnTokens; };
+    const int64_t heads = int64_t(sequences_.size()) * layer_.kv_heads;
+    if (!cache && heads >= 6 * pool.threads() && std::all_of(sequences_.begin(), sequences_.end(), short_enough)) {
+      return pool.run(heads,
+                      [&](int64_t head) { whole_head(sequences_[head / layer_.kv_heads], head % layer_.kv_heads); });
+    }
+    const Buffer histories = cache ? cache->data : transient_buffer(checked_product({floats_before(total_room_), 4}));
+    const auto shared = [&](const Task& task) {
+      const Sequence& sequence = *task.sequence;
+      float* own = reinterpret_cast<float*>(histories.get()) + floats_before(sequence.room_before);
+      return history(own + task.kv_head * history_floats(sequence.room, dim_, width_), sequence);
+    };
+    const auto run_all = [&](const std::vector<Task>& tasks, bool at_once, auto body) {
+      const int64_t count = int64_t(tasks.size());
+      pool.run_ranges(count, at_once ? count : 1, [&](int64_t index, int64_t end) {
+        for (; index < end; ++index) (this->*body)(tasks[index], shared(tasks[index]));
+      });
+    };
+    // With a task for each head, the thread that will read a new key is the one to write it.
+    const int64_t queries = kGroupRows * std::clamp<int64_t>(tokens * layer_.heads / (16 * kGroupRows * pool.threads()),
+                                                             1, kMostTaskGroups);
+    const std::vector<Task> tasks = split(sharing_, queries, false);
+    if (int64_t(tasks.size()) == heads) return run_all(tasks, false, &Pass::remember_and_attend);
+    const bool little = 2 * tokens * layer_.kv_heads * dim_ < kTaskValues;
+    run_all(split(1, round_up(ceil_div(kTaskValues, 2 * dim_), width_), true), little, &Pass::remember);
+    run_all(tasks, false, &Pass::attend);
   }
 
  private:
   void lay_out(const std::vector<int64_t>& offsets, const int32_t* positions, const KvCache* cache) {
-    int64_t total_room = 0;
     for (size_t index = 0; index + 1 < offsets.size(); ++index) {
       const int64_t first = offsets[index], tokens = offsets[index + 1] - first, position = positions[first];
       for (int64_t token = 0; token < tokens; ++token) {
@@ -91,208 +86,134 @@ class Pass {
         require(positions[first + token] == position + token, "Positions must be consecutive within a sequence.");
       }
       const int64_t room = round_up(cache ? cache->capacity : tokens, width_);
-      sequences_.push_back({first, tokens, position, cache ? position : 0, nullptr, room});
-      total_room += room;
-    }
-    histories_ =
-        cache ? cache->data
-              : transient_buffer(checked_product({layer_.kv_heads, History::floats(total_room, dim_, width_), 4}));
-    float* next = reinterpret_cast<float*>(histories_.get());
-    for (Sequence& sequence : sequences_) {
-      sequence.histories = next;
-      next += layer_.kv_heads * History::floats(sequence.room, dim_, width_);
+      sequences_.push_back({first, tokens, cache ? position : 0, room, total_room_});
+      total_room_ += room;
     }
   }
 
-  std::vector<Task> split(int64_t tokens, int threads) const {
-    const int64_t groups = tokens * layer_.heads / kGroupRows;
-    const int64_t queries = std::clamp<int64_t>(groups / (16 * threads), 1, kMostTaskGroups) * kGroupRows;
+  void find_turns(Pool& pool, int64_t tokens, const int32_t* positions) {
+    if (!turn_count_) return;
+    turns_ = transient_buffer(checked_product({tokens, 2 * turn_count_, sizeof(float)}));
+    pool.run_ranges(tokens, kTaskValues / (4 * turn_count_), [&](int64_t token, int64_t end) {
+      for (; token < end; ++token) {
+        kernels_.turns(positions[token], layer_.frequencies->floats(), turn_count_, layer_.rotary_gain, turns(token));
+      }
+    });
+  }
+
+  // Runs of `size` items of each KV head, where a token has `per_token`. Runs `by_key` end where the history's do.
+  std::vector<Task> split(int64_t per_token, int64_t size, bool by_key) const {
     std::vector<Task> tasks;
     for (const Sequence& sequence : sequences_) {
+      const int64_t end = sequence.tokens * per_token, shift = by_key ? sequence.first_key % size : 0;
       for (int64_t kv_head = 0; kv_head < layer_.kv_heads; ++kv_head) {
-        for (int64_t first = 0, end = sequence.tokens * sharing_; first < end; first += queries) {
-          tasks.push_back({&sequence, kv_head, first, std::min(end, first + queries)});
+        for (int64_t first = -shift; first < end; first += size) {
+          tasks.push_back({&sequence, kv_head, std::max<int64_t>(first, 0), std::min(end, first + size)});
         }
       }
     }
     return tasks;
   }
 
-  History history(const Sequence& sequence, int64_t kv_head) const {
-    float* keys = sequence.histories + kv_head * sequence.room * (dim_ + dim_panels_ * width_);
-    return {keys, keys + sequence.room * dim_, sequence.room};
+  int64_t floats_before(int64_t room) const {
+    return checked_product({layer_.kv_heads, history_floats(room, dim_, width_)});
   }
+  History history(float* data, const Sequence& sequence) const {
+    return {data, data + sequence.room * dim_, sequence.room, dim_};
+  }
+  float* turns(int64_t token) const { return reinterpret_cast<float*>(turns_.get()) + token * 2 * turn_count_; }
 
   // Head `index` of a token's queries, keys and values.
-  const float* head(int64_t token, int64_t index) const {
-    return qkv_ + (token * (layer_.heads + 2 * layer_.kv_heads) + index) * dim_;
-  }
+  const float* head(int64_t token, int64_t index) const { return qkv_ + token * stride_ + index * dim_; }
 
   // A query or key, normed and turned to its position in `room` where the layer does either.
   const float* placed(int64_t token, int64_t index, const std::optional<Norm>& norm, float* room) const {
     const float* x = head(token, index);
-    if (!norm && !turn_count_) return x;
-    if (norm) {
-      kernels_.norm(norm->view(), x, room, dim_);
-    } else {
-      std::copy_n(x, dim_, room);
-    }
-    apply_turns(turns_ + token * 2 * turn_count_, turn_count_, room);
-    return room;
+    if (norm) floats_.norm(norm->view(), x, room, dim_);
+    if (turn_count_) kernels_.turn(turns(token), turn_count_, norm ? room : x, room, dim_);
+    return norm || turn_count_ ? room : x;
   }
 
-  // Stores a token's keys and values. Padding is zeroed where the history is not a cache, which starts so.
-  void remember(const Sequence& sequence, int64_t index, bool pad) const {
-    thread_local Scratch head_room;
-    float* room = head_room.get<float>(dim_);
-    const int64_t token = sequence.first_token + index, key = sequence.first_key + index, lane = key % width_;
-    rotary_turns(sequence.first_position + index, floats_or_null(layer_.frequencies), turn_count_, layer_.rotary_gain,
-                 turns_ + token * 2 * turn_count_);
-    for (int64_t kv_head = 0; kv_head < layer_.kv_heads; ++kv_head) {
-      const History past = history(sequence, kv_head);
-      const float* keys = placed(token, layer_.heads + kv_head, layer_.key_norm, room);
-      float* column = past.keys + (key - lane) * dim_ + lane;
-      for (int64_t at = 0; at < dim_; ++at) column[at * width_] = keys[at];
-      if (pad && index + 1 == sequence.tokens) {
-        for (int64_t at = 0; at < dim_; ++at) std::fill_n(column + at * width_ + 1, width_ - 1 - lane, 0.0f);
-      }
-      const float* values = head(token, layer_.heads + layer_.kv_heads + kv_head);
-      for (int64_t at = 0; at < dim_; at += width_) {
-        float* row = past.values + at * past.room + key * width_;
-        std::fill(std::copy_n(values + at, std::min(width_, dim_ - at), row), row + width_, 0.0f);
-      }
+  void remember(const Task& task, const History& past) const {
+    thread_local Scratch keys_room;
+    const Sequence& sequence = *task.sequence;
+    const int64_t index = layer_.heads + task.kv_head;
+    float* room = layer_.key_norm || turn_count_ ? keys_room.get<float>(width_ * dim_) : nullptr;
+    for (int64_t at = task.first, count; at < task.end; at += count) {
+      const int64_t token = sequence.first_token + at, key = sequence.first_key + at;
+      count = std::min(task.end - at, width_ - key % width_);
+      for (int64_t row = 0; room && row < count; ++row) placed(token + row, index, layer_.key_norm, room + row * dim_);
+      kernels_.remember(past, {room ? room : head(token, index), head(token, index + layer_.kv_heads),
+                               room ? dim_ : stride_, stride_, key, int(count)});
     }
   }
 
-  // The keys that a sequence's query sees.
-  std::pair<int64_t, int64_t> visible(const Sequence& sequence, int64_t query) const {
-    const int64_t own = sequence.first_key + query / sharing_;
-    return {layer_.window ? std::max<int64_t>(0, own - *layer_.window + 1) : 0,
-            layer_.causal ? own + 1 : sequence.first_key + sequence.tokens};
+  void remember_and_attend(const Task& task, const History& past) const {
+    remember({task.sequence, task.kv_head, 0, task.sequence->tokens}, past);
+    for (int64_t first = task.first, size = kMostTaskGroups * kGroupRows; first < task.end; first += size) {
+      attend({task.sequence, task.kv_head, first, std::min(task.end, first + size)}, past);
+    }
   }
 
-  void attend(const Task& task) const {
+  void whole_head(const Sequence& sequence, int64_t kv_head) const {
     thread_local Scratch room;
-    const int64_t groups = ceil_div(task.end_query - task.first_query, kGroupRows);
-    const int64_t query_floats = kGroupRows * round_up(dim_, kChunk), output_floats = kGroupRows * dim_panels_ * width_;
-    const int64_t state_floats = query_floats + output_floats + (kGroupRows + 1) * kMostLanes;
-    float* scores = room.get<float>(2 * kGroupRows * kKeySlab + groups * state_floats + dim_);
-    float *next = scores + 2 * kGroupRows * kKeySlab, *head_room = next + groups * state_floats;
-    GroupState states[kMostTaskGroups];
-    for (int64_t group = 0; group < groups; ++group, next += state_floats) {
-      const int64_t first = task.first_query + group * kGroupRows;
-      float *outputs = next + query_floats, *totals = outputs + output_floats;
-      states[group] = {next,   outputs,
-                       totals, totals + kGroupRows * kMostLanes,
-                       first,  int(std::min<int64_t>(kGroupRows, task.end_query - first))};
-      start(task, states[group], head_room);
-    }
-    const int64_t begin = visible(*task.sequence, task.first_query).first;
-    const int64_t end = visible(*task.sequence, task.end_query - 1).second;
-    for (int64_t slab = begin / kKeySlab * kKeySlab; slab < end; slab += kKeySlab) {
-      for (int64_t group = 0; group < groups; ++group) advance(task, states[group], slab, scores);
-    }
-    for (int64_t group = 0; group < groups; ++group) finish(task, states[group]);
+    const History past = history(room.get<float>(history_floats(sequence.room, dim_, width_)), sequence);
+    remember_and_attend({&sequence, kv_head, 0, sequence.tokens * sharing_}, past);
   }
 
-  // A query's token, and its head among all.
-  std::pair<int64_t, int64_t> locate(const Task& task, int64_t query) const {
-    return {task.sequence->first_token + query / sharing_, task.kv_head * sharing_ + query % sharing_};
+  // Calls body(group, row, token of the sequence, head) for each of a task's queries.
+  template <class Body>
+  void each_query(const Task& task, QueryGroup* group, Body body) const {
+    int64_t token = task.first / sharing_, shared = task.first % sharing_;
+    for (int64_t query = task.first, row = 0; query < task.end; ++query) {
+      body(*group, int(row), token, task.kv_head * sharing_ + shared);
+      if (++shared == sharing_) shared = 0, ++token;
+      if (++row == kGroupRows) row = 0, ++group;
+    }
   }
 
-  void start(const Task& task, const GroupState& state, float* head_room) const {
+  void attend(const Task& task, const History& past) const {
+    thread_local Scratch room;
+    const Sequence& sequence = *task.sequence;
+    const int64_t count = ceil_div(task.end - task.first, kGroupRows), scratch_floats = 2 * kGroupRows * kKeySlab;
+    const int64_t group_floats = kGroupRows * round_up(dim_, std::max<int64_t>(kChunk, width_));
+    float* scratch = room.get<float>(scratch_floats + 2 * count * group_floats + dim_);
+    float* next = scratch + scratch_floats;
+    const int64_t reach = layer_.relative_bias ? layer_.relative_bias->shape[1] / 2 : -1;
+    QueryGroup groups[kMostTaskGroups];
+    for (QueryGroup* group = groups; group < groups + count; ++group, next += 2 * group_floats) {
+      group->started = false;
+      group->queries = next;
+      group->outputs = next + group_floats;
+      group->reach = reach;
+    }
     const float gain = float(layer_.scale * std::numbers::log2e);
-    for (int row = 0; row < state.rows; ++row) {
-      const auto [token, index] = locate(task, state.first_query + row);
-      const float* query = placed(token, index, layer_.query_norm, head_room);
-      for (int64_t at = 0; at < dim_; at += kChunk) {
-        std::transform(query + at, query + std::min(dim_, at + kChunk), state.queries + at * kGroupRows + row * kChunk,
-                       [=](float value) { return value * gain; });
-      }
+    each_query(task, groups, [&](QueryGroup& group, int row, int64_t token, int64_t index) {
+      const int64_t own = group.own[row] = sequence.first_key + token;
+      group.rows = row + 1;
+      group.first_seen[row] = layer_.window ? std::max<int64_t>(0, own - *layer_.window + 1) : 0;
+      group.end_seen[row] = layer_.causal ? own + 1 : sequence.first_key + sequence.tokens;
+      if (reach >= 0) group.bias[row] = layer_.relative_bias->floats() + index * (2 * reach + 1) + reach;
+      kernels_.set_query(group, row, placed(sequence.first_token + token, index, layer_.query_norm, next), dim_, gain);
+    });
+    const int64_t end = groups[count - 1].end_seen[groups[count - 1].rows - 1];
+    for (int64_t slab = groups[0].first_seen[0] / kKeySlab * kKeySlab; slab < end; slab += kKeySlab) {
+      for (int64_t group = 0; group < count; ++group) kernels_.advance(groups[group], past, slab, scratch);
     }
-    std::fill(state.outputs, state.peaks, 0.0f);
-    std::fill_n(state.peaks, kGroupRows, -FLT_MAX);
+    each_query(task, groups, [&](QueryGroup& group, int row, int64_t token, int64_t index) {
+      kernels_.result(group, row, dim_, out_ + ((sequence.first_token + token) * layer_.heads + index) * dim_);
+    });
   }
 
-  void advance(const Task& task, const GroupState& state, int64_t slab, float* scores) const {
-    const int64_t begin = std::max(slab, visible(*task.sequence, state.first_query).first / width_ * width_);
-    const int64_t end = std::min(slab + kKeySlab, visible(*task.sequence, state.first_query + state.rows - 1).second);
-    if (begin >= end) return;
-    const History past = history(*task.sequence, task.kv_head);
-    const int64_t panels = ceil_div(end - begin, width_), tile_floats = kGroupRows * width_;
-    float* weights = scores + kGroupRows * kKeySlab;
-    for (int64_t panel = 0; panel < panels; ++panel) {
-      product(state.queries, past.keys + (begin + panel * width_) * dim_, dim_, state.rows, false,
-              scores + panel * tile_floats);
-    }
-    for (int row = 0; row < state.rows; ++row) {
-      adjust(task, state.first_query + row, begin, begin + panels * width_, scores + row * width_);
-    }
-    kernels_.softmax_step({scores, panels, state.rows, weights, state.peaks, state.totals, state.outputs, dim_panels_});
-    for (int64_t panel = 0; panel < dim_panels_; ++panel) {
-      product(weights, past.values + (panel * past.room + begin) * width_, end - begin, state.rows, true,
-              state.outputs + panel * tile_floats);
-    }
-  }
-
-  void product(const float* group, const float* panel, int64_t depth, int rows, bool accumulate, float* sums) const {
-    Tile tile{};
-    tile.inputs = reinterpret_cast<const uint8_t*>(group);
-    tile.weights = reinterpret_cast<const uint8_t*>(panel);
-    tile.sums = sums;
-    tile.blocks = 1;
-    tile.span = depth;
-    tile.accumulate = accumulate;
-    kernels_.tile[int(Storage::f32)](tile, rows);
-  }
-
-  // Adds the relative bias to one query's scores for the keys from `begin` to `end`, and hides those it does not see.
-  void adjust(const Task& task, int64_t query, int64_t begin, int64_t end, float* scores) const {
-    const auto for_keys = [&](int64_t from, int64_t to, auto body) {
-      for (int64_t key = std::max(from, begin), count; key < std::min(to, end); key += count) {
-        const int64_t lane = key & (width_ - 1);
-        count = std::min(width_ - lane, to - key);
-        body(key, count, scores + (key - lane - begin) * kGroupRows + lane);
-      }
-    };
-    const auto [first_seen, end_seen] = visible(*task.sequence, query);
-    if (layer_.relative_bias) {
-      const int64_t reach = layer_.relative_bias->shape[1] / 2, own = task.sequence->first_key + query / sharing_;
-      const float* bias = layer_.relative_bias->floats() + locate(task, query).second * (2 * reach + 1) + reach;
-      for_keys(first_seen, end_seen, [&](int64_t key, int64_t count, float* run) {
-        for (int64_t at = 0; at < count; ++at) {
-          run[at] += bias[std::clamp(key + at - own, -reach, reach)] * std::numbers::log2e_v<float>;
-        }
-      });
-    }
-    const auto hide = [](int64_t, int64_t count, float* run) {
-      std::fill_n(run, count, -std::numeric_limits<float>::infinity());
-    };
-    for_keys(begin, first_seen, hide);
-    for_keys(end_seen, end, hide);
-  }
-
-  void finish(const Task& task, const GroupState& state) const {
-    for (int row = 0; row < state.rows; ++row) {
-      const auto [token, index] = locate(task, state.first_query + row);
-      float total = 0;
-      for (int lane = 0; lane < kernels_.lanes; ++lane) total += state.totals[row * kernels_.lanes + lane];
-      for (int64_t at = 0; at < dim_; at += width_) {
-        const float* sums = state.outputs + at * kGroupRows + row * width_;
-        std::transform(sums, sums + std::min(width_, dim_ - at), out_ + (token * layer_.heads + index) * dim_ + at,
-                       [inverse = 1 / total](float sum) { return sum * inverse; });
-      }
-    }
-  }
-
-  const FloatKernels& kernels_;
+  const FloatKernels& floats_;
+  const AttentionKernels& kernels_;
   const Attention& layer_;
   const float* qkv_;
   float* out_;
-  const int64_t width_, dim_, dim_panels_, sharing_, turn_count_;
+  const int64_t width_, dim_, stride_, sharing_, turn_count_;
   std::vector<Sequence> sequences_;
-  Buffer histories_;
-  float* turns_ = nullptr;  // for each token, as rotary_turns writes them
+  int64_t total_room_ = 0;
+  Buffer turns_;
 };
 
 }  // namespace
@@ -321,7 +242,7 @@ KvCache::KvCache(const Engine& engine, const Attention& layer, int64_t sequences
   layer.check();
   const int64_t room = round_up(checked_product({capacity}), 2 * lanes);
   data =
-      lasting_buffer(checked_product({sequences, kv_heads, History::floats(room, head_dim, 2 * lanes), sizeof(float)}));
+      lasting_buffer(checked_product({sequences, kv_heads, history_floats(room, head_dim, 2 * lanes), sizeof(float)}));
 }
 
 Tensor attention(const Engine& engine, const Tensor& qkv, const Attention& layer, const Tensor& offsets,

@@ -10,6 +10,8 @@ constexpr int64_t kTasksPerThread = 16;
 // Under this many bytes of weights times groups, a task is not worth handing out.
 constexpr int64_t kLeastTaskBytes = 16 << 10;
 constexpr int64_t kMostTaskPanels = 16;
+// Shorter runs of weights are read before the prefetcher is up to speed.
+constexpr int64_t kStreamTaskBytes = 512 << 10;
 // Up to this many values are rounded faster than another thread could be told of them.
 constexpr int64_t kLeastFillValues = 4 << 10;
 
@@ -20,6 +22,16 @@ void fill_groups(Pool& pool, const Matrix& matrix, const float* x, int64_t rows,
       matrix.fill_row(x + row * width, groups + row / kGroupRows * matrix.group_bytes(), int(row % kGroupRows));
     }
   });
+}
+
+// With few rows, a task is a long run of panels, whose reading is all that counts.
+void stream_panels(Pool& pool, const Matrix& matrix, const uint8_t* group, int64_t rows, const Destination& whole) {
+  const int64_t panels = matrix.panels(), bytes = panels * matrix.panel_bytes(), threads = pool.threads();
+  const int64_t wanted = threads * std::clamp<int64_t>(bytes / (threads * kStreamTaskBytes), 1, kTasksPerThread);
+  const int64_t tasks = std::min({wanted, ceil_div(bytes, kLeastTaskBytes), panels});
+  const int64_t unit = panels >= 4 * tasks * matrix.streams(rows) ? matrix.streams(rows) : 1;
+  const auto border = [&](int64_t task) { return std::min(panels, ceil_div(panels, unit) * task / tasks * unit); };
+  pool.run(tasks, [&](int64_t task) { matrix.multiply(group, rows, border(task), border(task + 1), whole); });
 }
 
 // A task is a band of rows times a run of panels. Bands come first, so a thread mostly meets rows that it rounded.
@@ -55,7 +67,8 @@ Tensor linear(const Engine& engine, const Tensor& x, std::shared_ptr<const Matri
   engine.submit([=](Pool& pool) {
     const Buffer groups = transient_buffer(checked_product({ceil_div(rows, kGroupRows), matrix->group_bytes()}));
     fill_groups(pool, *matrix, x.floats(), rows, groups.get());
-    multiply_groups(pool, *matrix, groups.get(), rows, {y.floats(), floats_or_null(residual), y.shape[1], activation});
+    const Destination whole{y.floats(), floats_or_null(residual), y.shape[1], activation};
+    (rows <= kFewRows ? stream_panels : multiply_groups)(pool, *matrix, groups.get(), rows, whole);
   });
   return y;
 }

@@ -12,8 +12,10 @@ constexpr int64_t kSlabBytes = 48 << 10;
 // Half of the smallest second-level cache of current server cores, less a panel.
 constexpr int64_t kCachedInputBytes = 384 << 10;
 constexpr int64_t kMostCachedGroups = 16;
-// Memory's latency times the bandwidth of one core, with some to spare.
-constexpr int64_t kStreamAhead = 3 << 10;
+// A bf16 weight widens in one operation, which so few rows repeat for less than a widened panel costs.
+constexpr int64_t kMostBfloatRows = 4 * kGroupRows;
+// Memory's latency times the bandwidth of one core.
+constexpr int64_t kStreamAhead = 1 << 10;
 
 int bits_of(Storage storage) {
   constexpr int kBits[kStorages] = {32, 16, 16, 8, 4};
@@ -21,8 +23,16 @@ int bits_of(Storage storage) {
 }
 
 // Prefetching past the end of a buffer is harmless, but pointer arithmetic there is not defined.
-const uint8_t* beyond(const uint8_t* data, int64_t bytes) {
-  return reinterpret_cast<const uint8_t*>(reinterpret_cast<std::uintptr_t>(data) + bytes);
+std::uintptr_t beyond(const void* data, int64_t bytes) { return reinterpret_cast<std::uintptr_t>(data) + bytes; }
+
+// A tile's results lie a row apart, which no prefetcher follows.
+void fetch_rows(const Epilogue& ending) {
+  for (int row = 0; row < ending.rows; ++row) {
+    for (int column = 0; column < ending.columns; column += kCacheLine / 4) {
+      QK_PREFETCH(ending.out + row * ending.stride + column);
+      if (ending.residual) QK_PREFETCH(ending.residual + row * ending.stride + column);
+    }
+  }
 }
 
 }  // namespace
@@ -64,6 +74,8 @@ Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTenso
   const int scale_bytes = !weights.quantized() ? 0 : (half_scales_ ? 2 : 4) + (zero_points_ ? 2 : 0);
   panel_block_bytes_ = panel_width() * (scale_bytes + span * bits_of(storage_) / 8);
   group_block_bytes_ = rounding_.header_bytes + span * kGroupRows * (integers_ ? integers_->code_bytes : 4);
+  // Slabs depend on the layer alone, so a row's result does not depend on the rows beside it.
+  slab_blocks_ = ceil_div(rounding_.blocks, ceil_div(group_bytes(), kSlabBytes));
 
   panels_ = lasting_buffer(checked_product({panels(), panel_bytes()}));
   bias_.resize(panels() * panel_width());
@@ -73,11 +85,8 @@ Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTenso
   });
 }
 
-// Slabs depend on the layer alone, so a row's result does not depend on the rows beside it.
-int64_t Matrix::slab_blocks() const { return ceil_div(rounding_.blocks, ceil_div(group_bytes(), kSlabBytes)); }
-
 int64_t Matrix::cached_groups() const {
-  return std::clamp<int64_t>(kCachedInputBytes / (slab_blocks() * group_block_bytes_), 4, kMostCachedGroups);
+  return std::clamp<int64_t>(kCachedInputBytes / (slab_blocks_ * group_block_bytes_), 4, kMostCachedGroups);
 }
 
 void Matrix::fill_row(const float* x, uint8_t* group, int row) const {
@@ -102,37 +111,79 @@ void Matrix::fill_row(const float* x, uint8_t* group, int row) const {
   for (int64_t at = 0; at < padded_inputs; at += kChunk) std::memcpy(out + at * kGroupRows, x + at, kChunk * sizeof *x);
 }
 
+int Matrix::streams(int64_t rows) const { return rows <= kFewRows && column_sums_.empty() ? floats_.streams[rows] : 1; }
+
+Tile Matrix::tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, float* sums) const {
+  return {
+      .inputs = groups + first_block * group_block_bytes_,
+      .weights = panels_.get() + panel * panel_bytes() + first_block * panel_block_bytes_,
+      .sums = sums,
+      .blocks = std::min(slab_blocks_, rounding_.blocks - first_block),
+      .span = rounding_.span,
+      .accumulate = first_block > 0,
+      .half_scales = half_scales_,
+      .zero_points = zero_points_,
+      .biased = rounding_.start_bias != 0,
+      .header_bytes = rounding_.header_bytes,
+      .column_sums = column_sums_.empty() ? nullptr : &column_sums_[panel * panel_width()],
+      .apart = 0,
+      .ahead = 0,
+      .ahead_lines = 0,
+  };
+}
+
+Epilogue Matrix::epilogue(const float* sums, int64_t row, int rows, int64_t panel, const Destination& to) const {
+  const int64_t column = panel * panel_outputs(), at = row * to.stride + column;
+  return {
+      .sums = sums,
+      .bias = &bias_[panel * panel_width()],
+      .residual = to.residual ? to.residual + at : nullptr,
+      .out = to.out + at,
+      .stride = to.stride,
+      .rows = rows,
+      .columns = int(std::min<int64_t>(panel_outputs(), outputs_ - column)),
+      .activation = to.activation,
+      .gated = gated_,
+  };
+}
+
+// One core reads several distant runs of memory faster than one. Returns the first panel that is left over.
+int64_t Matrix::multiply_streams(const uint8_t* group, int rows, int64_t first_panel, int64_t end_panel,
+                                 const Destination& destination) const {
+  const int count = streams(rows);
+  const int64_t length = count > 1 ? (end_panel - first_panel) / count : 0;
+  alignas(kCacheLine) float sums[kGroupRows * 2 * kMostLanes];
+  for (int64_t panel = first_panel; panel < first_panel + length; ++panel) {
+    for (int64_t first = 0; first < rounding_.blocks; first += slab_blocks_) {
+      Tile tile = tile_at(group, panel, first, sums);
+      tile.apart = length * panel_bytes();
+      kernel()(tile, rows);
+    }
+    for (int stream = 0; stream < count; ++stream) {
+      floats_.finish(epilogue(sums + stream * rows * panel_width(), 0, rows, panel + stream * length, destination));
+    }
+  }
+  return first_panel + count * length;
+}
+
 void Matrix::multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, int64_t end_panel,
                       const Destination& destination) const {
+  if (rows <= kFewRows) first_panel = multiply_streams(groups, int(rows), first_panel, end_panel, destination);
   thread_local Scratch sums_room;
-  const int64_t slab = slab_blocks(), blocks = rounding_.blocks;
+  const int64_t slab = slab_blocks_, blocks = rounding_.blocks;
   // Over several slabs, every group and panel keeps its own sums.
   const int64_t panel_sums = slab < blocks ? round_up(rows, kGroupRows) * panel_width() : 0;
   float* sums =
       sums_room.get<float>(std::max<int64_t>((end_panel - first_panel) * panel_sums, kGroupRows * panel_width()));
   for (int64_t first = 0; first < blocks; first += slab) {
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {
-      const uint8_t* weights = panels_.get() + panel * panel_bytes() + first * panel_block_bytes_;
       const bool last_slab = first + slab >= blocks, turning = panel + 1 == end_panel;
       // Next come this slab of the next panel, the next slab of the first panel, or the next caller's first panel.
       int64_t next = panel_bytes();
       if (turning)
         next = last_slab ? next - first * panel_block_bytes_ : (first_panel - panel) * next + slab * panel_block_bytes_;
-      const Tile tile{
-          .inputs = groups + first * group_block_bytes_,
-          .weights = weights,
-          .sums = sums + (panel - first_panel) * panel_sums,
-          .blocks = std::min(slab, blocks - first),
-          .span = rounding_.span,
-          .accumulate = first > 0,
-          .half_scales = half_scales_,
-          .zero_points = zero_points_,
-          .biased = rounding_.start_bias != 0,
-          .header_bytes = rounding_.header_bytes,
-          .column_sums = column_sums_.empty() ? nullptr : &column_sums_[panel * panel_width()],
-          .ahead = beyond(weights, next),
-          .ahead_lines = 0,
-      };
+      Tile tile = tile_at(groups, panel, first, sums + (panel - first_panel) * panel_sums);
+      tile.ahead = beyond(tile.weights, next);
       multiply_slab(tile, rows, panel, last_slab ? &destination : nullptr);
     }
   }
@@ -142,42 +193,35 @@ void Matrix::multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destina
   thread_local Scratch wide_room;
   const int64_t chunks = tile.blocks * tile.span / kChunk, groups = ceil_div(rows, kGroupRows);
   const bool own_sums = tile.accumulate || !destination;
-  TileKernel kernel = integers_ ? integers_->tile : floats_.tile[int(storage_)];
+  TileKernel multiply = kernel();
 
   // The groups share out the fetching of the next weights, so that memory and arithmetic overlap throughout.
   int64_t unfetched = ceil_div(tile.blocks * panel_block_bytes_, kCacheLine * chunks);
   const int64_t lines = ceil_div(unfetched, groups);
-  if (!integers_ && storage_ != Storage::f32 && rows > kDirectRows) {
+  if (!integers_ && storage_ != Storage::f32 && rows > (storage_ == Storage::bf16 ? kMostBfloatRows : kFewRows)) {
     float* wide = wide_room.get<float>(chunks * kChunk * panel_width());
     floats_.widen[int(storage_)](tile, wide);
     tile.weights = reinterpret_cast<const uint8_t*>(wide);
-    kernel = floats_.tile[int(Storage::f32)];
+    multiply = floats_.tile[int(Storage::f32)];
   } else if (groups == 1) {
     tile.ahead = beyond(tile.weights, kStreamAhead);
   }
 
-  const int64_t column = panel * panel_outputs();
+  const uint8_t* inputs = tile.inputs;
   for (int64_t row = 0; row < rows; row += kGroupRows) {
     const int height = int(std::min<int64_t>(kGroupRows, rows - row));
+    tile.inputs = inputs + row / kGroupRows * group_bytes();
     tile.ahead_lines = int(std::min(lines, unfetched));
-    kernel(tile, height);
     if (destination) {
-      const int64_t at = row * destination->stride + column;
-      floats_.finish({
-          .sums = tile.sums,
-          .bias = &bias_[panel * panel_width()],
-          .residual = destination->residual ? destination->residual + at : nullptr,
-          .out = destination->out + at,
-          .stride = destination->stride,
-          .rows = height,
-          .columns = int(std::min<int64_t>(panel_outputs(), outputs_ - column)),
-          .activation = destination->activation,
-          .gated = gated_,
-      });
+      const Epilogue ending = epilogue(tile.sums, row, height, panel, *destination);
+      fetch_rows(ending);
+      multiply(tile, height);
+      floats_.finish(ending);
+    } else {
+      multiply(tile, height);
     }
     unfetched -= tile.ahead_lines;
-    tile.ahead = beyond(tile.ahead, tile.ahead_lines * chunks * kCacheLine);
-    tile.inputs = beyond(tile.inputs, group_bytes());
+    tile.ahead += tile.ahead_lines * chunks * kCacheLine;
     if (own_sums) tile.sums += kGroupRows * panel_width();
   }
 }

@@ -29,6 +29,8 @@ class Matrix {
   int64_t group_bytes() const { return rounding_.blocks * group_block_bytes_; }
   // How many groups `multiply` should get at a time, so that they stay in the cache while the panels pass.
   int64_t cached_groups() const;
+  // How many panels `multiply` reads side by side for this many rows.
+  int streams(int64_t rows) const;
 
   const FloatKernels& floats() const { return floats_; }
   const IntegerKernels* integers() const { return integers_; }  // null where inputs stay float
@@ -46,8 +48,12 @@ class Matrix {
   int panel_outputs() const { return gated_ ? floats_.lanes : panel_width(); }
   // The row of the weights in a panel's column, or -1 past the last.
   int64_t source_row(int64_t panel, int column) const;
-  int64_t slab_blocks() const;
   void pack_panel(const Weights& weights, const float* bias, int64_t panel);
+  TileKernel kernel() const { return integers_ ? integers_->tile : floats_.tile[int(storage_)]; }
+  Tile tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, float* sums) const;
+  Epilogue epilogue(const float* sums, int64_t row, int rows, int64_t panel, const Destination& to) const;
+  int64_t multiply_streams(const uint8_t* group, int rows, int64_t first_panel, int64_t end_panel,
+                           const Destination& destination) const;
   void multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destination* destination) const;
 
   const FloatKernels& floats_;
@@ -57,7 +63,7 @@ class Matrix {
   bool gated_, half_scales_, zero_points_;
   int64_t inputs_, outputs_, block_;
   Rounding rounding_;
-  int64_t panel_block_bytes_, group_block_bytes_;
+  int64_t panel_block_bytes_, group_block_bytes_, slab_blocks_;
   Buffer panels_;
   std::vector<float> bias_;           // [panel][column]
   std::vector<int32_t> column_sums_;  // likewise, for affine inputs

@@ -16,23 +16,18 @@ uint16_t whole_to_half(int value) {
   return uint16_t(value == 0 ? 0 : (bits >> 16 & 0x8000) | (((bits & 0x7FFFFFFF) >> 13) - (112 << 10)));
 }
 
-// Rows of `count` words become columns. Four rows at a time make whole vector stores.
-void transpose_words(const uint8_t* const* rows, int64_t offset, int columns, int64_t count, uint32_t* out) {
-  for (int column = 0; column < columns; column += 4) {
-    const uint8_t* from[4] = {rows[column], rows[column + 1], rows[column + 2], rows[column + 3]};
-    for (int64_t word = 0; word < count; ++word) {
-      uint32_t four[4];
-      for (int lane = 0; lane < 4; ++lane) std::memcpy(&four[lane], from[lane] + offset + 4 * word, 4);
-      std::memcpy(out + word * columns + column, four, sizeof four);
-    }
-  }
+void arrange_int8(const uint32_t* words, int64_t count, int32_t offset, uint32_t* out) {
+  const uint32_t flip = offset ? 0x80808080 : 0;
+  for (int64_t index = 0; index < count; ++index) out[index] = words[index] ^ flip;
 }
 
-void arrange_int8(const uint32_t* words, int64_t count, int32_t offset, bool split_pairs, uint32_t* out) {
-  const uint32_t flip = offset ? 0x80808080 : 0, middle = split_pairs ? 0xFF00 : 0;
-  for (int64_t index = 0; index < count; ++index) {
-    const uint32_t word = words[index] ^ flip, swap = (word ^ word >> 8) & middle;
-    out[index] = word ^ swap ^ swap << 8;
+// Each step of four weights becomes two steps of two.
+void arrange_pairs(const uint32_t* words, int64_t steps, int columns, uint16_t* out) {
+  for (int64_t step = 0; step < steps; ++step, words += columns, out += 2 * columns) {
+    for (int column = 0; column < columns; ++column) {
+      out[column] = uint16_t(words[column] ^ 0x8080);
+      out[columns + column] = uint16_t(words[column] >> 16 ^ 0x8080);
+    }
   }
 }
 
@@ -84,16 +79,14 @@ void Matrix::pack_panel(const Weights& weights, const float* bias, int64_t panel
   const int64_t item = item_bytes(weights.values.dtype), span_bytes = rounding_.span * item;
   const int64_t row_bytes = inputs_ * item, padded_bytes = rounding_.blocks * span_bytes;
   uint8_t* padded = padded_room.get<uint8_t>(columns * padded_bytes);
-  const uint8_t* rows[2 * kMostLanes];
+  const void* rows[2 * kMostLanes] = {};
   int64_t sources[2 * kMostLanes];
   for (int column = 0; column < columns; ++column) {
     const int64_t source = sources[column] = source_row(panel, column);
-    uint8_t* copy = padded + column * padded_bytes;
-    rows[column] = copy;
-    if (source < 0 || padded_bytes != row_bytes) std::memset(copy, 0, padded_bytes);
     if (source < 0) continue;
     const uint8_t* row = weights.values.as<uint8_t>() + source * row_bytes;
-    if (padded_bytes == row_bytes) rows[column] = row;
+    uint8_t* copy = padded + column * padded_bytes;
+    rows[column] = padded_bytes == row_bytes ? row : std::memset(copy, 0, padded_bytes);
     for (int64_t from = 0; padded_bytes != row_bytes && from < row_bytes; from += block_ * item, copy += span_bytes) {
       std::memcpy(copy, row + from, std::min(block_ * item, row_bytes - from));
     }
@@ -101,16 +94,19 @@ void Matrix::pack_panel(const Weights& weights, const float* bias, int64_t panel
     if (!column_sums_.empty()) column_sums_[panel * columns + column] = column_sum(weights, source, rounding_.span);
   }
 
+  uint8_t* next = panels_.get() + panel * panel_bytes();
+  if (!weights.quantized()) return floats_.transpose(rows, padded_bytes / 4, next);
   const int64_t steps = span_bytes / 4;
-  uint32_t* words = words_room.get<uint32_t>(steps * columns);
-  for (int64_t block = 0; block < rounding_.blocks; ++block) {
-    uint8_t* start = panels_.get() + panel * panel_bytes() + block * panel_block_bytes_;
-    if (weights.quantized()) start = pack_scales(weights, sources, columns, block, start);
+  uint32_t* words = words_room.get<uint32_t>(rounding_.blocks * steps * columns);
+  floats_.transpose(rows, padded_bytes / 4, words);
+  for (int64_t block = 0; block < rounding_.blocks; ++block, words += steps * columns, next += panel_block_bytes_) {
+    uint8_t* start = pack_scales(weights, sources, columns, block, next);
     auto* out = reinterpret_cast<uint32_t*>(start);
-    transpose_words(rows, block * span_bytes, columns, steps, weights.quantized() ? words : out);
     if (storage_ == Storage::int4) arrange_int4(words, steps, floats_.lanes, out);
-    if (storage_ == Storage::int8) {
-      arrange_int8(words, steps * columns, rounding_.offset, integers_ && integers_->split_pairs, out);
+    if (storage_ == Storage::int8 && integers_ && integers_->code_bytes == 2) {
+      arrange_pairs(words, steps, columns, reinterpret_cast<uint16_t*>(start));
+    } else if (storage_ == Storage::int8) {
+      arrange_int8(words, steps * columns, rounding_.offset, out);
     }
   }
 }

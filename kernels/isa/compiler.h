@@ -3,6 +3,7 @@
 
 #if defined(__GNUC__) || defined(__clang__)
 #define QK_INLINE inline __attribute__((always_inline))
+#define QK_LAMBDA __attribute__((always_inline))
 #define QK_NOINLINE __attribute__((noinline))
 #define QK_UNROLL _Pragma("GCC unroll 16")
 #define QK_ROLLED _Pragma("GCC unroll 1")
@@ -11,6 +12,7 @@
 #else
 #include <intrin.h>
 #define QK_INLINE __forceinline
+#define QK_LAMBDA
 #define QK_NOINLINE __declspec(noinline)
 #define QK_UNROLL
 #define QK_ROLLED
@@ -23,9 +25,21 @@
 #endif
 #endif
 
-// Holds a vector in a register at this point. Without it GCC reorders a tile's integer sums until they spill.
-#if defined(__GNUC__) && defined(__x86_64__)
-#define QK_PIN(vector) __asm__("" : "+v"(vector))
+// Makes the compiler forget what it knows of a pointer. Left alone, GCC keeps copies of what a tile has loaded or
+// stored through it, until the sums spill.
+#ifdef __GNUC__
+#define QK_OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
 #else
-#define QK_PIN(vector)
+#define QK_OPAQUE(pointer) (void)0
+#endif
+
+// sum = add(sum, multiply(a, b)) in x86 instructions. Given intrinsics, GCC reorders a tile's sums until they spill.
+#if defined(__GNUC__) && !defined(__clang__)
+#define QK_MULTIPLY_ADD(multiply, add, intrinsics, sum, a, b)                                         \
+  do {                                                                                                \
+    decltype(sum) product;                                                                            \
+    __asm__(multiply " %3, %2, %1\n" add " %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b)); \
+  } while (false)
+#else
+#define QK_MULTIPLY_ADD(multiply, add, intrinsics, sum, a, b) sum = intrinsics
 #endif

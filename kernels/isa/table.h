@@ -9,6 +9,7 @@
 //   block of a group   BlockHeader (integer codes only), then [span / 16][12 rows][16 codes or floats]
 //   block of a panel   scales[2 * lanes] and f16 zero points[2 * lanes] where it has them, then 32-bit words
 //                      [step][2 * lanes], each with an output's next 1 (f32), 2 (16-bit) or 4 (int8) weights.
+//                      Where inputs have 16-bit codes, int8 has 16-bit words, of two weights.
 //                      Int4 has [step][lanes]: low halves of bytes are the first vector's, high ones the second's.
 #pragma once
 
@@ -25,6 +26,8 @@ using std::int16_t, std::int32_t, std::int64_t, std::int8_t, std::uint16_t, std:
 constexpr int kGroupRows = 12;
 constexpr int kChunk = 16;
 constexpr int kMostLanes = 16;
+// Up to this many rows wait on memory, not on arithmetic.
+constexpr int kFewRows = 4;
 constexpr int kCacheLine = 64;
 
 // The bits of the float 1.5 * 2^23. Added to an integer under 2^22 in size, they give the bits of that float plus it.
@@ -73,7 +76,9 @@ struct Tile {
   bool biased;  // starts hold kFloatBias, which spares a conversion a block; needs half_scales and nothing affine
   int header_bytes;
   const int32_t* column_sums;  // of codes less their zero points; given for affine inputs, which have one block
-  const uint8_t* ahead;        // fetched into the cache meanwhile, `ahead_lines` cache lines for each chunk
+  // Where not 0, `streams[rows]` panels this many bytes apart are read side by side, and their sums follow each other.
+  int64_t apart;
+  std::uintptr_t ahead;  // fetched into the cache meanwhile, `ahead_lines` cache lines for each chunk
   int ahead_lines;
 };
 
@@ -99,29 +104,20 @@ struct RowNorm {
   double eps;
 };
 
-// One step of a running softmax, in base 2, over a group's scores, which lie as [key panel][12][2 * lanes].
-struct SoftmaxStep {
-  const float* scores;
-  int64_t key_panels;
-  int rows;
-  float* weights;  // written as a group of float inputs
-  float* peaks;    // [12]: the largest score so far
-  float* totals;   // [12][lanes]: the sum of the weights so far
-  float* outputs;  // [output panel][12][2 * lanes], rescaled to the new peaks
-  int64_t output_panels;
-};
-
 struct Divergence {
   double kl;
   double expected_log_total;  // log of the sum of exp(logit - peak)
   double actual_log_total;
 };
 
+struct AttentionKernels;  // in isa/attention_table.h
+
 using TileKernel = void (*)(const Tile&, int rows);
 
 struct FloatKernels {
   int lanes;
-  TileKernel tile[kStorages];  // float inputs; for all but f32, at most kDirectRows rows
+  int streams[kFewRows + 1];
+  TileKernel tile[kStorages];  // float inputs; best for up to kFewRows rows, save with f32 and bf16
   // A tile's weights as an f32 panel, for more rows than that.
   void (*widen[kStorages])(const Tile&, float* panel);
   void (*finish)(const Epilogue&);
@@ -130,21 +126,21 @@ struct FloatKernels {
   void (*multiply)(const float* a, const float* b, float* y, int64_t count);
   void (*hadamard)(const float* x, float* y, int64_t count, int size, float gain);
   void (*norm)(const RowNorm&, const float* x, float* y, int64_t count);
-  void (*softmax_step)(const SoftmaxStep&);
+  // 2 * lanes rows of 32-bit words become the columns of a panel. A null row gives zeros.
+  void (*transpose)(const void* const* rows, int64_t words, void* panel);
   // The first index of the largest value, or of a NaN.
   int64_t (*argmax)(const float* x, int64_t count);
   // NaN where a row is not finite. The peaks are the rows' largest values; `scratch` holds 2 * (count + lanes) floats.
   Divergence (*divergence)(const float* expected, const float* actual, int64_t count, float expected_peak,
                            float actual_peak, float* scratch);
+  const AttentionKernels* attention;
   ImageKernels images;
   BlockKernels blocks;
 };
-constexpr int kDirectRows = 4;
 
 struct IntegerKernels {
-  int code_bytes;    // of an input's code in a group: 1 or 2
-  int32_t offset;    // added to weight codes when they are packed, since most products take one unsigned operand
-  bool split_pairs;  // a word holds its weights in the order 0, 2, 1, 3
+  int code_bytes;  // of an input's code in a group: 1 or 2
+  int32_t offset;  // added to weight codes when they are packed, since most products take one unsigned operand
   // `x` holds blocks * span floats.
   void (*round_row)(const Rounding&, const float* x, uint8_t* group, int row);
   TileKernel tile;

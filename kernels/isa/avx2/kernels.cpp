@@ -11,12 +11,12 @@ namespace {
 struct PairDot {
   using Code = int16_t;
   static constexpr int32_t kOffset = 128;
-  static QK_INLINE Ints pair(Ints words, int which) {
-    return which ? Ints{_mm256_srli_epi16(words.v, 8)} : words & splat(0x00FF00FF);
+  static QK_INLINE Ints pairs(const uint8_t* bytes) {
+    return {_mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)))};
   }
   static QK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
-    sum = sum + Ints{_mm256_madd_epi16(weights.v, inputs.v)};
-    QK_PIN(sum.v);
+    QK_MULTIPLY_ADD("vpmaddwd", "vpaddd", _mm256_add_epi32(sum.v, _mm256_madd_epi16(weights.v, inputs.v)), sum.v,
+                    weights.v, inputs.v);
     return sum;
   }
 };
@@ -25,10 +25,11 @@ struct PairDot {
 struct NibbleDot {
   using Code = int8_t;
   static QK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
-    sum = sum + Ints{_mm256_madd_epi16(_mm256_maddubs_epi16(weights.v, inputs.v), _mm256_set1_epi16(1))};
-    QK_PIN(sum.v);
+    QK_MULTIPLY_ADD("vpmaddubsw", "vpaddw", _mm256_add_epi16(sum.v, _mm256_maddubs_epi16(weights.v, inputs.v)), sum.v,
+                    weights.v, inputs.v);
     return sum;
   }
+  static QK_INLINE Ints widen(Ints sum) { return {_mm256_madd_epi16(sum.v, _mm256_set1_epi16(1))}; }
 };
 
 constexpr IntegerKernels kInt8 = integer_kernels<PairDot, 8>(), kInt4 = integer_kernels<NibbleDot, 4>();

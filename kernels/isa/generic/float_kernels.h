@@ -1,23 +1,26 @@
 // The table of float kernels, for the vector type whose vec.h comes first.
 #pragma once
 
+#include "isa/generic/attention.h"
 #include "isa/generic/block_kernels.h"
 #include "isa/generic/float_tiles.h"
 #include "isa/generic/image_kernels.h"
+#include "isa/generic/logits.h"
 #include "isa/generic/rowwise.h"
-#include "isa/generic/softmax.h"
 
 namespace qk {
 namespace {
 
 template <Storage kStorage>
-constexpr TileKernel kDirectTile = tile_kernel<FloatTile<kStorage>, kDirectRows>;
+constexpr TileKernel kFloatTile = tile_kernel < FloatTiles<kStorage>,
+                     kStorage == Storage::f32 || kStorage == Storage::bf16 ? kTileRows : kFewRows > ;
 
 constexpr FloatKernels float_kernels() {
   using enum Storage;
   return {
       .lanes = kLanes,
-      .tile = {tile_kernel<FloatTile<f32>>, kDirectTile<f16>, kDirectTile<bf16>, kDirectTile<int8>, kDirectTile<int4>},
+      .streams = {0, streams(1), streams(2), streams(3), streams(4)},
+      .tile = {kFloatTile<f32>, kFloatTile<f16>, kFloatTile<bf16>, kFloatTile<int8>, kFloatTile<int4>},
       .widen = {nullptr, widen<f16>, widen<bf16>, widen<int8>, widen<int4>},
       .finish = finish,
       .activate = activate,
@@ -25,9 +28,10 @@ constexpr FloatKernels float_kernels() {
       .multiply = multiply,
       .hadamard = hadamard,
       .norm = norm,
-      .softmax_step = softmax_step,
+      .transpose = transpose,
       .argmax = argmax,
       .divergence = divergence,
+      .attention = &kAttentionKernels,
       .images = kImageKernels,
       .blocks = kBlockKernels,
   };

@@ -12,8 +12,14 @@ class PanelReader {
  public:
   static constexpr bool kCodes = kStorage == Storage::int8 || kStorage == Storage::int4;
 
-  explicit PanelReader(const Tile& tile)
-      : blocks(kCodes ? tile.blocks : 1), span(kCodes ? tile.span : tile.blocks * tile.span), at_(tile.weights) {}
+  static constexpr int kBits = kStorage == Storage::f32 ? 32 : kStorage == Storage::int8 ? 8 : kCodes ? 4 : 16;
+  static constexpr int kStepBytes = 4 * kPanelWidth * kBits / 8;
+
+  // Floats have no blocks.
+  static int64_t blocks(const Tile& tile) { return kCodes ? tile.blocks : 1; }
+  static int64_t span(const Tile& tile) { return kCodes ? tile.span : tile.blocks * tile.span; }
+
+  QK_INLINE void start(const uint8_t* weights) { at_ = weights; }
 
   QK_INLINE void start_block(const Tile& tile) {
     if constexpr (kCodes) {
@@ -46,25 +52,68 @@ class PanelReader {
     }
   }
 
-  QK_INLINE void advance() {
-    constexpr int kBits = kStorage == Storage::f32 ? 32 : kStorage == Storage::int8 ? 8 : kCodes ? 4 : 16;
-    at_ += 4 * kPanelWidth * kBits / 8;
-  }
-
-  const int64_t blocks, span;
+  QK_INLINE void advance() { at_ += kStepBytes; }
+  QK_INLINE void fetch() const { fetch_stream<kStepBytes>(at_); }
 
  private:
   QK_INLINE Ints words(int index) const { return load_ints(at_ + index * kVectorBytes); }
 
-  const uint8_t* at_;
+  const uint8_t* at_ = nullptr;
   Floats scale_[2]{}, zero_[2]{};
 };
 
-template <Storage kStorage>
-struct FloatTile {
-  template <int kRows>
-  static QK_INLINE void step(Floats (&sums)[kRows][2], const float* x, const PanelReader<kStorage>& panel, int input) {
-    const Floats left = panel.get(input, 0), right = panel.get(input, 1);
+template <Storage kStorage, int kRows, int kPanels>
+class FloatTile {
+ public:
+  static QK_NOINLINE void run(const Tile& tile, int first) {
+    Floats sums[kPanels * kRows][2];
+    QK_UNROLL
+    for (int row = 0; row < kPanels * kRows; ++row) sums[row][0] = sums[row][1] = splat(0.0f);
+    Reader readers[kPanels];
+    QK_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) readers[panel].start(tile.weights + panel * tile.apart);
+    const float* x = reinterpret_cast<const float*>(tile.inputs) + first * kChunk;
+    const int64_t span = Reader::span(tile);
+    Fetcher fetcher(tile, first);
+    for (int64_t blocks = Reader::blocks(tile); blocks > 0; --blocks) {
+      QK_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) readers[panel].start_block(tile);
+      for (int64_t chunks = span / kChunk; chunks > 0; --chunks, x += (kGroupRows - 1) * kChunk) {
+        if constexpr (kPanels == 1) fetcher.next();
+        QK_ROLLED
+        for (int quarter = 0; quarter < 4; ++quarter, x += 4) {
+          QK_UNROLL
+          for (int panel = 0; panel < kPanels; ++panel) add_four(sums + panel * kRows, x, readers[panel]);
+        }
+      }
+    }
+    if constexpr (kStorage == Storage::f32) {
+      QK_ROLLED
+      for (int input = 0; input < span % kChunk; ++input) {
+        QK_UNROLL
+        for (int panel = 0; panel < kPanels; ++panel) add_one(sums + panel * kRows, x, readers[panel], input);
+      }
+    }
+    float* out = tile.sums + first * kPanelWidth;
+    if (tile.accumulate) {
+      QK_UNROLL
+      for (int row = 0; row < kPanels * kRows; ++row) {
+        sums[row][0] = sums[row][0] + load(out + row * kPanelWidth);
+        sums[row][1] = sums[row][1] + load(out + row * kPanelWidth + kLanes);
+      }
+    }
+    QK_UNROLL
+    for (int row = 0; row < kPanels * kRows; ++row) {
+      store(out + row * kPanelWidth, sums[row][0]);
+      store(out + row * kPanelWidth + kLanes, sums[row][1]);
+    }
+  }
+
+ private:
+  using Reader = PanelReader<kStorage>;
+
+  static QK_INLINE void add_one(Floats (*sums)[2], const float* x, const Reader& reader, int input) {
+    const Floats left = reader.get(input, 0), right = reader.get(input, 1);
     QK_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Floats value = splat(x[row * kChunk + input]);
@@ -73,52 +122,31 @@ struct FloatTile {
     }
   }
 
-  template <int kRows>
-  static QK_NOINLINE void run(const Tile& tile, int first) {
-    Floats sums[kRows][2];
+  static QK_INLINE void add_four(Floats (*sums)[2], const float* x, Reader& reader) {
+    if constexpr (kPanels > 1) reader.fetch();
+    if constexpr (kPanels > 1 && kRows > 1) QK_OPAQUE(x);
     QK_UNROLL
-    for (int row = 0; row < kRows; ++row) sums[row][0] = sums[row][1] = splat(0.0f);
-    PanelReader<kStorage> panel(tile);
-    const float* x = reinterpret_cast<const float*>(tile.inputs) + first * kChunk;
-    const uint8_t* ahead = tile.ahead;
-    const int ahead_lines = first ? 0 : tile.ahead_lines;
-    for (int64_t block = 0; block < panel.blocks; ++block) {
-      panel.start_block(tile);
-      for (int64_t chunks = panel.span / kChunk; chunks > 0; --chunks, x += (kGroupRows - 1) * kChunk) {
-        fetch_ahead(ahead, ahead_lines);
-        QK_ROLLED
-        for (int quarter = 0; quarter < 4; ++quarter, x += 4, panel.advance()) {
-          QK_UNROLL
-          for (int input = 0; input < 4; ++input) step(sums, x, panel, input);
-        }
-      }
-    }
-    if constexpr (kStorage == Storage::f32) {
-      QK_ROLLED
-      for (int input = 0; input < panel.span % kChunk; ++input) step(sums, x, panel, input);
-    }
-    float* out = tile.sums + first * kPanelWidth;
-    if (tile.accumulate) {
-      QK_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        sums[row][0] = sums[row][0] + load(out + row * kPanelWidth);
-        sums[row][1] = sums[row][1] + load(out + row * kPanelWidth + kLanes);
-      }
-    }
-    QK_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      store(out + row * kPanelWidth, sums[row][0]);
-      store(out + row * kPanelWidth + kLanes, sums[row][1]);
-    }
+    for (int input = 0; input < 4; ++input) add_one(sums, x, reader, input);
+    reader.advance();
+  }
+};
+
+template <Storage kStorage>
+struct FloatTiles {
+  template <int kRows, int kPanels>
+  static void run(const Tile& tile, int first) {
+    FloatTile<kStorage, kRows, kPanels>::run(tile, first);
   }
 };
 
 template <Storage kStorage>
 void widen(const Tile& tile, float* out) {
-  PanelReader<kStorage> panel(tile);
-  for (int64_t block = 0; block < panel.blocks; ++block) {
+  PanelReader<kStorage> panel;
+  panel.start(tile.weights);
+  const int64_t span = panel.span(tile);
+  for (int64_t blocks = panel.blocks(tile); blocks > 0; --blocks) {
     panel.start_block(tile);
-    for (int64_t done = 0; done < panel.span; done += 4, panel.advance()) {
+    for (int64_t done = 0; done < span; done += 4, panel.advance()) {
       QK_UNROLL
       for (int input = 0; input < 4; ++input, out += kPanelWidth) {
         store(out, panel.get(input, 0));
@@ -128,29 +156,43 @@ void widen(const Tile& tile, float* out) {
   }
 }
 
+// Called with constants for a whole panel, so that its loops hold no test.
 template <Activation kKind>
-QK_INLINE void finish_rows(const Epilogue given) {
-  if (given.gated) {
-    const Floats gate_bias = load(given.bias), bias = load(given.bias + kLanes);
-    for (int row = 0; row < given.rows; ++row) {
-      const float* sums = given.sums + row * kPanelWidth;
-      const Floats y = activated<kKind>(load(sums) + gate_bias) * (load(sums + kLanes) + bias);
-      store_some(given.out + row * given.stride, y, given.columns);
-    }
-    return;
-  }
-  for (int row = 0; row < given.rows; ++row) {
-    for (int column = 0; column < given.columns; column += kLanes) {
-      const int64_t at = row * given.stride + column;
-      Floats y = load(given.sums + row * kPanelWidth + column) + load(given.bias + column);
-      if (given.residual) y = y + load_some(given.residual + at, given.columns - column);
-      store_some(given.out + at, activated<kKind>(y), given.columns - column);
+QK_INLINE void finish_rows(const Epilogue& given, int columns, bool adding) {
+  const Floats bias[2] = {load(given.bias), load(given.bias + kLanes)};
+  const float *sums = given.sums, *residual = given.residual;
+  float* out = given.out;
+  for (int64_t rows = given.rows, stride = given.stride, at = 0; rows > 0; --rows, sums += kPanelWidth, at += stride) {
+    QK_UNROLL
+    for (int column = 0; column < kPanelWidth; column += kLanes) {
+      if (column >= columns) break;
+      Floats y = load(sums + column) + bias[column / kLanes];
+      if (adding) y = y + load_some(residual + at + column, columns - column);
+      store_some(out + at + column, activated<kKind>(y), columns - column);
     }
   }
 }
 
+template <Activation kKind>
+QK_INLINE void finish_gated(const Epilogue& given, int columns) {
+  const Floats gate_bias = load(given.bias), bias = load(given.bias + kLanes);
+  const float* sums = given.sums;
+  float* out = given.out;
+  for (int64_t rows = given.rows, stride = given.stride, at = 0; rows > 0; --rows, sums += kPanelWidth, at += stride) {
+    store_some(out + at, activated<kKind>(load(sums) + gate_bias) * (load(sums + kLanes) + bias), columns);
+  }
+}
+
+template <Activation kKind>
+QK_NOINLINE void finish_tile(const Epilogue& given) {
+  if (given.gated)
+    return given.columns == kLanes ? finish_gated<kKind>(given, kLanes) : finish_gated<kKind>(given, given.columns);
+  if (given.columns < kPanelWidth) return finish_rows<kKind>(given, given.columns, given.residual);
+  given.residual ? finish_rows<kKind>(given, kPanelWidth, true) : finish_rows<kKind>(given, kPanelWidth, false);
+}
+
 void finish(const Epilogue& given) {
-  with_activation(given.activation, [&]<Activation kKind>() { finish_rows<kKind>(given); });
+  with_activation(given.activation, [&]<Activation kKind>() { finish_tile<kKind>(given); });
 }
 
 }  // namespace

@@ -3,7 +3,9 @@
 //   Code                           an input's code in a group: int8_t, or int16_t where weights go two at a time
 //   kOffset                        added to 8-bit weights: 128 where the instruction takes them unsigned, else 0
 //   add(sum, weights, inputs)      adds to each lane the exact products of its weights with a broadcast word of inputs
-//   pair(words, which)             for int16_t: the even (0) or odd (1) bytes of the words, widened
+//   pairs(bytes)                   for int16_t: half a vector of unsigned bytes, widened
+//   widen(sum)                     only where `add` keeps two 16-bit sums a lane, good for kNarrowSpan inputs: their
+//   total
 #pragma once
 
 #include "isa/generic/group_rounding.h"
@@ -13,127 +15,200 @@
 namespace qk {
 namespace {
 
+// 16 products of at most 15 * 128 fit in 16 bits.
+constexpr int kNarrowSpan = 32;
+
 QK_INLINE Ints splat_word(const uint8_t* from) {
   int32_t word;
   std::memcpy(&word, from, sizeof word);
   return splat(word);
 }
 
-template <class Dot, int kBits>
-struct IntegerTile {
+// Adds a block's sums of products to the float sums, for any kind of scale. `header` is at the first row's entry.
+QK_NOINLINE void scale_block(const Tile& tile, const uint8_t* block, const int32_t* header, const int32_t* sums,
+                             int rows, bool accumulate, float* out) {
+  const BlockScales weights(tile, block);
+  const auto* scales = reinterpret_cast<const float*>(header + offsetof(BlockHeader, scale) / 4);
+  const int32_t* row_sums = header + offsetof(BlockHeader, sum) / 4;
+  const int32_t* zero_points = header + offsetof(BlockHeader, zero_point) / 4;
+  const auto each_row = [&](bool weight_points, bool input_points) QK_LAMBDA {
+    const Floats scale[2] = {weights.scale(0), weights.scale(1)};
+    const int32_t bias = tile.biased ? kFloatBias : 0;
+    Ints points[2]{}, columns[2]{};
+    for (int vector = 0; vector < 2; ++vector) {
+      if (weight_points) points[vector] = to_ints(weights.zero_point(vector));
+      if (input_points) columns[vector] = load_ints(tile.column_sums + vector * kLanes);
+    }
+    for (int row = 0; row < rows; ++row, sums += kPanelWidth, out += kPanelWidth) {
+      const Ints start = splat(header[row]) - splat(bias);
+      const Floats row_scale = splat(scales[row]);
+      QK_UNROLL
+      for (int vector = 0; vector < 2; ++vector) {
+        Ints sum = load_ints(sums + vector * kLanes) + start;
+        if (weight_points) sum = sum - points[vector] * splat(row_sums[row]);
+        if (input_points) sum = sum - columns[vector] * splat(zero_points[row]);
+        const Floats before = accumulate ? load(out + vector * kLanes) : splat(0.0f);
+        store(out + vector * kLanes, fma(to_floats(sum) * row_scale, scale[vector], before));
+      }
+    }
+  };
+  if (tile.zero_points) return each_row(true, tile.column_sums);
+  tile.column_sums ? each_row(false, true) : each_row(false, false);
+}
+
+QK_NOINLINE void clear_rows(float* out, int rows) {
+  for (; rows > 0; --rows, out += kPanelWidth) {
+    QK_OPAQUE(out);  // or this becomes a call of memset
+    store(out, splat(0.0f));
+    store(out + kLanes, splat(0.0f));
+  }
+}
+
+template <class Dot, int kBits, int kRows, int kPanels>
+class IntegerTile {
+ public:
+  static constexpr bool kNarrow = requires { &Dot::widen; };
+
+  static QK_NOINLINE void run(const Tile& tile, int first) {
+    const int64_t scale_bytes = BlockScales(tile, tile.weights).codes - tile.weights;
+    Cursor at{tile.inputs + first * kRowBytes, tile.weights, tile.apart, Fetcher(tile, first)};
+    alignas(kCacheLine) int32_t totals[kSums * kLanes];
+    for (int64_t index = 0; index < tile.blocks; ++index) {
+      const int32_t* header = at.header(first);
+      const uint8_t* block = at.weights;
+      at.inputs += tile.header_bytes;
+      at.weights += scale_bytes;
+      for (int64_t done = 0, piece; done < tile.span; done += piece) {
+        piece = kNarrow ? smaller(kNarrowSpan, tile.span - done) : tile.span;
+        Ints sums[kSums];
+        each_sum([&](int sum) QK_LAMBDA { sums[sum] = splat(0); });
+        add_span(sums, at, piece);
+        int32_t* to = totals;
+        QK_OPAQUE(to);
+        each_sum([&](int sum) QK_LAMBDA {
+          if constexpr (kNarrow) sums[sum] = Dot::widen(sums[sum]) + (done ? load_ints(to + sum * kLanes) : splat(0));
+          store(to + sum * kLanes, sums[sum]);
+        });
+      }
+      for (int panel = 0; panel < kPanels; ++panel) {
+        scale_block(tile, block + panel * at.apart, header, totals + panel * kRows * kPanelWidth, kRows,
+                    tile.accumulate || index, tile.sums + (first + panel * kRows) * kPanelWidth);
+      }
+    }
+  }
+
+  // Short blocks with f16 scales, where scaling is a fifth of the work. The integer sums fill the registers, so the
+  // float ones stay in memory.
+  static QK_NOINLINE void run_biased(const Tile& tile, int first) {
+    float* out = tile.sums + first * kPanelWidth;
+    if (!tile.accumulate) clear_rows(out, kPanels * kRows);
+    const int64_t span = tile.span;
+    Cursor at{tile.inputs + first * kRowBytes, tile.weights, tile.apart, Fetcher(tile, first)};
+    for (int64_t blocks = tile.blocks; blocks > 0; --blocks) {
+      const int32_t* header = at.header(first);
+      const uint8_t* block = at.weights;
+      at.inputs += offsetof(BlockHeader, sum);
+      at.weights += 2 * kPanelWidth;
+      Ints sums[kSums];
+      each_sum([&](int sum) QK_LAMBDA { sums[sum] = splat(kNarrow ? 0 : header[sum / 2 % kRows]); });
+      add_span(sums, at, span);
+      QK_OPAQUE(out);
+      QK_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        scale_biased(sums + 2 * kRows * panel, block + panel * at.apart, header, out + panel * kRows * kPanelWidth);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kSums = 2 * kRows * kPanels;  // [panel][row][vector]
   static constexpr int kCodeBytes = sizeof(typename Dot::Code);
   static constexpr int kRowBytes = kChunk * kCodeBytes;
-  static constexpr int kStepBytes = kVectorBytes * kBits / 4;
+  static constexpr int kStepBytes = kVectorBytes * kBits / 4;  // a panel's weights for four inputs
+
+  struct Cursor {
+    QK_INLINE const int32_t* header(int first) const {
+      return reinterpret_cast<const int32_t*>(inputs - first * kRowBytes) + first;
+    }
+
+    const uint8_t *inputs, *weights;
+    int64_t apart;
+    Fetcher fetcher;
+  };
+
+  template <class Body>
+  static QK_INLINE void each_sum(Body body) {
+    QK_UNROLL
+    for (int sum = 0; sum < kSums; sum += 2) body(sum), body(sum + 1);
+  }
 
   static QK_INLINE Ints weights(const uint8_t* step, int vector, int part) {
     if constexpr (kBits == 4) {
       return (vector ? load_ints(step) >> 4 : load_ints(step)) & splat(0x0F0F0F0F);
     } else if constexpr (kCodeBytes == 2) {
-      return Dot::pair(load_ints(step + vector * kVectorBytes), part);
+      return Dot::pairs(step + (2 * part + vector) * kVectorBytes / 2);
     } else {
       return load_ints(step + vector * kVectorBytes);
     }
   }
 
-  // Four inputs of each row.
-  template <int kRows>
-  static QK_INLINE void step(Ints (&sums)[kRows][2], const uint8_t* x, const uint8_t* w) {
+  static QK_INLINE void add_chunk(Ints* sums, const uint8_t* x, const uint8_t* w) {
+    if constexpr (kPanels > 1) {
+      fetch_stream<4 * kStepBytes>(w);
+      if constexpr (kRows > 1 || kTileRows < kGroupRows) QK_OPAQUE(x);
+    }
     QK_UNROLL
-    for (int part = 0; part < kCodeBytes; ++part) {
-      const Ints left = weights(w, 0, part), right = weights(w, 1, part);
+    for (int word = 0; word < 4 * kCodeBytes; ++word) {
+      const uint8_t* step = w + word / kCodeBytes * kStepBytes;
+      const Ints left = weights(step, 0, word % kCodeBytes), right = weights(step, 1, word % kCodeBytes);
       QK_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Ints inputs = splat_word(x + row * kRowBytes + 4 * part);
-        sums[row][0] = Dot::add(sums[row][0], left, inputs);
-        sums[row][1] = Dot::add(sums[row][1], right, inputs);
+        const Ints inputs = splat_word(x + row * kRowBytes + 4 * word);
+        sums[2 * row] = Dot::add(sums[2 * row], left, inputs);
+        sums[2 * row + 1] = Dot::add(sums[2 * row + 1], right, inputs);
       }
     }
   }
 
-  template <int kRows>
-  static QK_INLINE void scale_biased(Ints (&sums)[kRows][2], const BlockScales& block, const float* scales,
-                                     float* out) {
+  static QK_INLINE void add_span(Ints* sums, Cursor& at, int64_t span) {
+    const uint8_t* end = at.inputs + span * kGroupRows * kCodeBytes;
+    QK_ROLLED
+    do {
+      if constexpr (kPanels == 1) at.fetcher.next();
+      QK_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        add_chunk(sums + 2 * kRows * panel, at.inputs, at.weights + panel * at.apart);
+      }
+      at.inputs += kGroupRows * kRowBytes;
+      at.weights += 4 * kStepBytes;
+    } while (at.inputs != end);
+  }
+
+  static QK_INLINE void scale_biased(const Ints* sums, const uint8_t* block, const int32_t* header, float* out) {
     QK_UNROLL
     for (int vector = 0; vector < 2; ++vector) {
       // An f16 scale times the bias is exact, so one fused operation both removes the bias and scales the sum.
-      const Floats scale = load_halves(block.scales + vector * kLanes * 2), bias = scale * splat(-0x1.8p23f);
+      const Floats scale = load_halves(block + vector * kLanes * 2), bias = scale * splat(-0x1.8p23f);
+      if constexpr (kRows > 1) QK_OPAQUE(header);
       QK_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Floats biased = as_floats(sums[row][vector]);
-        const Floats scaled = kFused ? fma(biased, scale, bias) : (biased - splat(0x1.8p23f)) * scale;
+        Ints sum = sums[2 * row + vector];
+        if constexpr (kNarrow) sum = Dot::widen(sum) + splat(header[row]);
+        const Floats scaled = kFused ? fma(as_floats(sum), scale, bias) : (as_floats(sum) - splat(0x1.8p23f)) * scale;
+        const float row_scale = reinterpret_cast<const float*>(header + offsetof(BlockHeader, scale) / 4)[row];
         float* at = out + row * kPanelWidth + vector * kLanes;
-        store(at, fma(scaled, splat(scales[row]), load(at)));
+        store(at, fma(scaled, splat(row_scale), load(at)));
       }
     }
   }
+};
 
-  template <int kRows>
-  static QK_INLINE void scale_plain(Ints (&sums)[kRows][2], const BlockScales& block, const float* scales, float* out) {
-    QK_UNROLL
-    for (int vector = 0; vector < 2; ++vector) {
-      const Floats scale = block.scale(vector);
-      QK_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        float* at = out + row * kPanelWidth + vector * kLanes;
-        store(at, fma(to_floats(sums[row][vector]) * splat(scales[row]), scale, load(at)));
-      }
-    }
-  }
-
-  template <int kRows>
-  static QK_INLINE void subtract(Ints (&sums)[kRows][2], int vector, Ints by_column, const int32_t* by_row) {
-    QK_UNROLL
-    for (int row = 0; row < kRows; ++row) sums[row][vector] = sums[row][vector] - by_column * splat(by_row[row]);
-  }
-
-  // The integer sums fill the registers, so the float ones stay in memory: a load and a store for each block.
-  template <int kRows>
-  static QK_NOINLINE void run(const Tile& given, int first) {
-    const Tile tile = given;
-    float* out = tile.sums + first * kPanelWidth;
-    if (!tile.accumulate) {
-      QK_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        store(out + row * kPanelWidth, splat(0.0f));
-        store(out + row * kPanelWidth + kLanes, splat(0.0f));
-      }
-    }
-    const uint8_t *x = tile.inputs + first * kRowBytes, *w = tile.weights, *ahead = tile.ahead;
-    const int ahead_lines = first ? 0 : tile.ahead_lines;
-    for (int64_t blocks = tile.blocks; blocks > 0; --blocks) {
-      const auto* header = reinterpret_cast<const int32_t*>(x - first * kRowBytes) + first;
-      const BlockScales block(tile, w);
-      x += tile.header_bytes;
-      w = block.codes;
-      Ints sums[kRows][2];
-      QK_UNROLL
-      for (int row = 0; row < kRows; ++row) sums[row][0] = sums[row][1] = splat(header[row]);
-      const uint8_t* end = x + tile.span * kGroupRows * kCodeBytes;
-      do {
-        fetch_ahead(ahead, ahead_lines);
-        QK_UNROLL
-        for (int quarter = 0; quarter < 4; ++quarter)
-          step(sums, x + 4 * kCodeBytes * quarter, w + kStepBytes * quarter);
-        x += kGroupRows * kRowBytes;
-        w += 4 * kStepBytes;
-      } while (x != end);
-      const auto* scales = reinterpret_cast<const float*>(header + offsetof(BlockHeader, scale) / 4);
-      if (tile.biased) {
-        scale_biased(sums, block, scales, out);
-        continue;
-      }
-      QK_UNROLL
-      for (int vector = 0; vector < 2; ++vector) {
-        if (tile.zero_points) {
-          subtract(sums, vector, to_ints(block.zero_point(vector)), header + offsetof(BlockHeader, sum) / 4);
-        }
-        if (tile.column_sums) {
-          const Ints column_sums = load_ints(tile.column_sums + vector * kLanes);
-          subtract(sums, vector, column_sums, header + offsetof(BlockHeader, zero_point) / 4);
-        }
-      }
-      scale_plain(sums, block, scales, out);
-    }
+template <class Dot, int kBits>
+struct IntegerTiles {
+  template <int kRows, int kPanels>
+  static void run(const Tile& tile, int first) {
+    using Kernel = IntegerTile<Dot, kBits, kRows, kPanels>;
+    (tile.biased && (!Kernel::kNarrow || tile.span <= kNarrowSpan) ? Kernel::run_biased : Kernel::run)(tile, first);
   }
 };
 
@@ -142,8 +217,7 @@ constexpr IntegerKernels integer_kernels() {
   using Code = typename Dot::Code;
   int32_t offset = 8;
   if constexpr (kBits == 8) offset = Dot::kOffset;
-  return {sizeof(Code),     offset, sizeof(Code) == 2, round_row<Code>, tile_kernel<IntegerTile<Dot, kBits>>,
-          round_group<Code>};
+  return {sizeof(Code), offset, round_row<Code>, tile_kernel<IntegerTiles<Dot, kBits>>, round_group<Code>};
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ constexpr int kVectorBytes = 4 * kLanes;
 constexpr int32_t kSignBit = INT32_MIN, kInfinityBits = 0x7F800000, kNanBits = 0x7FC00000;
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t larger(int64_t a, int64_t b) { return a < b ? b : a; }
 
 // The first `count` floats, where there may be fewer than a vector holds.
 QK_INLINE Floats load_some(const float* from, int64_t count, float fill = 0) {

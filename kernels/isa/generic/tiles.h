@@ -23,28 +23,53 @@ struct BlockScales {
   const uint8_t *scales, *zero_points, *codes;
 };
 
-QK_INLINE void fetch_ahead(const uint8_t*& ahead, int lines) {
-  QK_ROLLED
-  for (; lines > 0; --lines, ahead += kCacheLine) QK_PREFETCH_L2(ahead);
-}
+// Brings in later weights, a little for each chunk. Of the kernels that cover a group, the first does it.
+class Fetcher {
+ public:
+  QK_INLINE Fetcher(const Tile& tile, int first_row) : at_(tile.ahead), lines_(first_row ? 0 : tile.ahead_lines) {}
 
-// Covers `rows` rows from `first` with Kernel::run<n>. Heights of 7 and 9 to 11 are not worth their compile time.
-template <class Kernel, int kMost, int kRows = kMost>
-void cover_rows(const Tile& tile, int first, int rows) {
-  if constexpr (kRows > 0) {
-    if constexpr (kRows <= 6 || kRows % 4 == 0) {
-      if (rows == kRows) return Kernel::template run<kRows>(tile, first);
-    }
-    cover_rows<Kernel, kMost, kRows - 1>(tile, first, rows);
-  } else {
-    cover_rows<Kernel, kMost>(tile, first, rows / 2);
-    cover_rows<Kernel, kMost>(tile, first + rows / 2, rows - rows / 2);
+  QK_INLINE void next() {
+    QK_ROLLED
+    for (int line = lines_; line > 0; --line, at_ += kCacheLine) QK_PREFETCH_L2(reinterpret_cast<const void*>(at_));
+  }
+
+ private:
+  std::uintptr_t at_;
+  int lines_;
+};
+
+// Streams are left to the processor's own prefetcher, which reaching further ahead than this disturbs.
+template <int kBytes>
+QK_INLINE void fetch_stream(const uint8_t* weights) {
+  QK_UNROLL
+  for (int at = 0; at < kBytes; at += kCacheLine) {
+    QK_PREFETCH(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(weights) + 8 * kCacheLine + at));
   }
 }
 
-template <class Kernel, int kMost = kTileRows>
+// How many panels the sums of so few rows leave registers for. More than four gain no bandwidth.
+constexpr int streams(int rows) { return int(smaller(4, kTileRows / rows)); }
+
+// Covers `rows` rows from `first` with Tiles::run. Heights of 7 and 9 to 11 are not worth their compile time.
+template <class Tiles, int kMost, int kRows = kMost>
+void cover_rows(const Tile& tile, int first, int rows) {
+  if constexpr (kRows > 0) {
+    if constexpr (kRows <= kFewRows) {
+      if (rows == kRows && tile.apart) return Tiles::template run<kRows, streams(kRows)>(tile, first);
+    }
+    if constexpr (kRows <= 6 || kRows % 4 == 0) {
+      if (rows == kRows) return Tiles::template run<kRows, 1>(tile, first);
+    }
+    cover_rows<Tiles, kMost, kRows - 1>(tile, first, rows);
+  } else {
+    cover_rows<Tiles, kMost>(tile, first, rows / 2);
+    cover_rows<Tiles, kMost>(tile, first + rows / 2, rows - rows / 2);
+  }
+}
+
+template <class Tiles, int kMost = kTileRows>
 void tile_kernel(const Tile& tile, int rows) {
-  cover_rows<Kernel, kMost>(tile, 0, rows);
+  cover_rows<Tiles, kMost>(tile, 0, rows);
 }
 
 }  // namespace

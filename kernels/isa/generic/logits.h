@@ -1,4 +1,4 @@
-// Softmax for attention, and the comparison of logits.
+// The comparison of logits.
 #pragma once
 
 #include <math.h>
@@ -7,45 +7,6 @@
 
 namespace qk {
 namespace {
-
-void softmax_step(const SoftmaxStep& given) {
-  const SoftmaxStep step = given;
-  constexpr int kPanelFloats = kGroupRows * kPanelWidth;
-  constexpr int kRowVectors = (kGroupRows + kLanes - 1) / kLanes;
-  float decay[kRowVectors * kLanes] = {};
-  for (int row = 0; row < step.rows; ++row) {
-    const float* scores = step.scores + row * kPanelWidth;
-    Floats left = splat(step.peaks[row]), right = left;
-    for (int64_t panel = 0; panel < step.key_panels; ++panel, scores += kPanelFloats) {
-      left = max(load(scores), left);
-      right = max(load(scores + kLanes), right);
-    }
-    const float peak = max_of(max(left, right));
-    decay[row] = step.peaks[row] - peak;
-    step.peaks[row] = peak;
-  }
-  for (int row = 0; row < step.rows; row += kLanes) store(decay + row, bounded_exp2(load(decay + row)));
-  for (int row = 0; row < step.rows; ++row) {
-    const Floats peak = splat(step.peaks[row]), factor = splat(decay[row]);
-    const float* scores = step.scores + row * kPanelWidth;
-    Floats total = load(step.totals + row * kLanes) * factor;
-    for (size_t key = 0; key < size_t(step.key_panels) * kPanelWidth; key += kPanelWidth, scores += kPanelFloats) {
-      const Floats left = bounded_exp2(load(scores) - peak), right = bounded_exp2(load(scores + kLanes) - peak);
-      const auto place = [&](size_t at) {
-        return step.weights + (at / kChunk * kGroupRows + row) * kChunk + at % kChunk;
-      };
-      store(place(key), left);
-      store(place(key + kLanes), right);
-      total = total + (left + right);
-    }
-    store(step.totals + row * kLanes, total);
-    float* outputs = step.outputs + row * kPanelWidth;
-    for (int64_t panel = 0; panel < step.output_panels; ++panel, outputs += kPanelFloats) {
-      store(outputs, load(outputs) * factor);
-      store(outputs + kLanes, load(outputs + kLanes) * factor);
-    }
-  }
-}
 
 int64_t argmax(const float* x, int64_t count) {
   // Stretches are searched only where they beat all before them, or hold an infinity or a NaN.
