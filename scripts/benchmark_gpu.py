@@ -1,7 +1,8 @@
 """The CUDA backend beside cuBLAS and transformers in bf16, on one card in one run. It needs torch and transformers.
 
 python scripts/benchmark_gpu.py products
-python scripts/benchmark_gpu.py model FOLDER    # writes 24 GB there: a seeded model of Llama-3-8B's shape, and `fast`
+python scripts/benchmark_gpu.py write FOLDER    # 24 GB: a seeded model of Llama-3-8B's shape, and its `fast` form
+python scripts/benchmark_gpu.py model FOLDER
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -147,9 +149,9 @@ def decoding(model: Model, context: int, rate: float) -> None:
     """The floor is the time to read each weight once at `rate`. The KV cache's bytes are not counted in it."""
     network = model.network
     weights = sum(layer.source.nbytes for layer in network.modules() if isinstance(layer, quantkit.nn.Linear))
-    steps = decode(network, model.backend, {"input_ids": token_ids(1, context)}, 2 + NEW_TOKENS)
+    steps = decode(network, model.backend, {"input_ids": token_ids(1, context)}, 3 + NEW_TOKENS)
     next(steps), next(steps)  # the prompt, and the step that is recorded
-    each = seconds(lambda: list(steps)) / NEW_TOKENS
+    each = seconds(lambda: list(islice(steps, NEW_TOKENS))) / NEW_TOKENS
     print(
         f"decode after {context} tokens: {each * 1e3:.2f} ms a token, {1 / each:.0f} tokens/s; "
         f"{weights / 1e9:.2f} GB of weights: {weights / rate / each:.1%} of the bandwidth"
@@ -163,25 +165,29 @@ def stopwatch(what: str) -> Iterator[None]:
     print(f"{what}: {time.perf_counter() - start:.1f} s")
 
 
-def whole_model(folder: Path, layers: int) -> None:
-    peer, data = seeded_peer(layers), folder / "tokens.npz"
+def write(folder: Path, layers: int) -> None:
     with stopwatch("write the float model"):
-        save(peer, folder / "float")
+        save(seeded_peer(layers), folder / "float")
+    torch.cuda.empty_cache()
+    data = folder / "tokens.npz"
     np.savez(data, input_ids=token_ids(WINDOWS, WINDOW))
     with stopwatch("quantize with fast, on 4 windows"):
-        quantized = quantkit.quantize(
+        quantkit.quantize(
             folder / "float", folder / "fast", preset="fast", data=data, limit=4, backend="cuda", force=True
         )
+
+
+def whole_model(folder: Path) -> None:
+    data = folder / "tokens.npz"
     with stopwatch("verify and load both models"):
-        pair = open_pair(quantized)
+        pair = open_pair(folder / "fast")
         measure(pair, DataOptions(data=data, limit=1), Engine("cuda"))
     assert pair.network is not None
     model, rate = Model(pair.network, get_backend("cuda")), bandwidth()
     print(f"bandwidth of a copy: {rate / 1e12:.2f} TB/s")
-    prompt(model, peer)
+    prompt(model, seeded_peer(len(pair.network.blocks)))
     for context in (128, PROMPT_TOKENS):
         decoding(model, context, rate)
-    del peer
     torch.cuda.empty_cache()
     for precision in ("f32", "bf16"):
         engine = Engine("cuda", float_precision=precision)
@@ -197,15 +203,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = parser.add_subparsers(dest="part", required=True)
     parts.add_parser("products")
-    model = parts.add_parser("model")
-    model.add_argument("folder", type=Path)
-    model.add_argument("--layers", type=int, default=32)
+    parts.add_parser("model").add_argument("folder", type=Path)
+    writing = parts.add_parser("write")
+    writing.add_argument("folder", type=Path)
+    writing.add_argument("--layers", type=int, default=32)
     arguments = parser.parse_args()
     print(f"{get_backend('cuda').kernels}, torch {torch.__version__}")
     if arguments.part == "products":
         products()
+    elif arguments.part == "write":
+        write(arguments.folder, arguments.layers)
     else:
-        whole_model(arguments.folder, arguments.layers)
+        whole_model(arguments.folder)
 
 
 if __name__ == "__main__":

@@ -136,6 +136,81 @@ KERNEL void __launch_bounds__(SLICE) attend_split(const float* qkv, Partial* par
   if (threadIdx.x == 0) result.largest = largest, result.total = total;
 }
 
+constexpr int HEADS = 32 / KEYS, GROUP_WARPS = 8;
+
+// The sums over all lanes of 32 values. Lane i gets that of value i.
+INLINE float transposed_sums(float (&v)[32]) {
+  UNROLL for (int half = 16; half; half /= 2) {
+    const bool upper = threadIdx.x & half;
+    UNROLL for (int i = 0; i < 16; ++i) {
+      if (i < half) v[i] = (upper ? v[i + half] : v[i]) + __shfl_xor_sync(ALL_LANES, upper ? v[i] : v[i + half], half);
+    }
+  }
+  return v[0];
+}
+
+// `attend_split` for heads of one slice and whole vectors. Up to four heads share the keys and values that are read.
+// A lane holds one vector of each, and the score of head lane / 8 for key lane % 8.
+// The grid is [tokens x KV heads x sets of four heads, splits of the keys].
+KERNEL void __launch_bounds__(32 * GROUP_WARPS, 2)
+    attend_grouped(const float* qkv, Partial* partials, Attention layer, Batch batch) {
+  __shared__ Partial shares[HEADS][GROUP_WARPS];
+  const int group = layer.heads / layer.kv_heads, sets = ceil_div(group, HEADS), set = blockIdx.x % sets;
+  const int token = blockIdx.x / sets / layer.kv_heads, kv_head = blockIdx.x / sets % layer.kv_heads;
+  const int head = kv_head * group + set * HEADS, heads = min(group - set * HEADS, HEADS);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int offset = (warp * gridDim.y + blockIdx.y) * KEYS, step = gridDim.y * GROUP_WARPS * KEYS;
+  enter();
+  const Context context(qkv, layer, batch, batch.sequence_of(token), head);
+  const int position = context.past + token - context.start, end = layer.end_seen(position, context.key_count);
+  const auto vector = [&](const float* row) {
+    return 4 * lane < layer.head_dim ? ((const float4*)row)[lane] : make_float4(0.f, 0.f, 0.f, 0.f);
+  };
+  float4 queries[HEADS];
+  UNROLL for (int h = 0; h < HEADS; ++h) {
+    queries[h] = vector(qkv + i64(token) * layer.input_width() + (head + min(h, heads - 1)) * layer.head_dim);
+  }
+  float largest = -infinity(), total = 0.f, sums[HEADS][4] = {};
+  ROLLED for (int first = layer.first_seen(position) + offset; first < end; first += step) {
+    float4 keys[KEYS], values[KEYS];
+    UNROLL for (int k = 0; k < KEYS; ++k) {
+      const i64 row = i64(min(first + k, end - 1)) * context.key_stride;
+      keys[k] = vector(context.keys + row), values[k] = vector(context.values + row);
+    }
+    float dots[HEADS * KEYS];
+    UNROLL for (int k = 0; k < KEYS; ++k) {
+      UNROLL for (int h = 0; h < HEADS; ++h) {
+        const float4 &a = queries[h], &b = keys[k];
+        dots[h * KEYS + k] = a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+      }
+    }
+    const int key = first + lane % KEYS;
+    float score = transposed_sums(dots) * layer.scale;
+    if (layer.relative_bias) score += layer.bias(head + min(lane / KEYS, heads - 1), key - position);
+    if (key >= end) score = -infinity();
+    const float top = across_lanes(larger(largest, score), Largest(), KEYS);
+    const float decay = expf(largest - shift_for(top)), weight = expf(score - shift_for(top));
+    largest = top, total = fmaf(total, decay, weight);
+    UNROLL for (int h = 0; h < HEADS; ++h) {
+      const float own_decay = __shfl_sync(ALL_LANES, decay, h * KEYS);
+      UNROLL for (int n = 0; n < 4; ++n) sums[h][n] *= own_decay;
+      UNROLL for (int k = 0; k < KEYS; ++k) {
+        const float own_weight = __shfl_sync(ALL_LANES, weight, h * KEYS + k);
+        UNROLL for (int n = 0; n < 4; ++n) sums[h][n] = fmaf(own_weight, part(values[k], n), sums[h][n]);
+      }
+    }
+  }
+  total = across_lanes(total, Sum(), KEYS);
+  if (lane % KEYS == 0) shares[lane / KEYS][warp].largest = largest, shares[lane / KEYS][warp].total = total;
+  UNROLL for (int n = 0; n < 4 * HEADS; ++n) shares[n / 4][warp].sums[4 * lane + n % 4] = sums[n / 4][n % 4];
+  __syncthreads();
+  for (int h = threadIdx.x / SLICE, at = threadIdx.x % SLICE; h < heads; h += blockDim.x / SLICE) {
+    Partial& result = partials[(i64(token) * layer.heads + head + h) * gridDim.y + blockIdx.y];
+    result.sums[at] = merged<GROUP_WARPS>(shares[h], GROUP_WARPS, at, largest, total);
+    if (at == 0) result.largest = largest, result.total = total;
+  }
+}
+
 // The grid is [tokens x heads, slices of a head]. There are at most 16 splits.
 KERNEL void __launch_bounds__(SLICE) join_splits(const Partial* partials, float* y, int splits, int head_dim) {
   enter();

@@ -47,18 +47,6 @@ struct Share {
   }
 };
 
-INLINE int dot16(const int4& a, const int4& b) {
-  return dot4(a.x, b.x, dot4(a.y, b.y, dot4(a.z, b.z, dot4(a.w, b.w, 0))));
-}
-
-template <bool Int4>
-INLINE int dot_chunk(const int4* codes, const int4& w) {
-  if (!Int4) return dot16(codes[0], w);
-  const int4 low = make_int4(low_halves(w.x), low_halves(w.y), low_halves(w.z), low_halves(w.w));
-  const int4 high = make_int4(high_halves(w.x), high_halves(w.y), high_halves(w.z), high_halves(w.w));
-  return (dot16(codes[0], low) + dot16(codes[1], high)) >> 4;
-}
-
 template <int Rows, bool Int4, bool Blocked>
 INLINE void integer_product(const Codes& x, const Matrix& w, const Output& out) {
   constexpr int CODES = Int4 ? 32 : 16;
@@ -143,20 +131,20 @@ INLINE void float_product(const float* x, const Matrix& w, const Output& out) {
   share.store(v, out);
 }
 
-#define PRODUCT(name, Input, function, ...)                                        \
-  KERNEL void __launch_bounds__(THREADS) name##_1(Input x, Matrix w, Output out) { \
-    function<1, __VA_ARGS__>(x, w, out);                                           \
-  }                                                                                \
-  KERNEL void __launch_bounds__(THREADS) name##_4(Input x, Matrix w, Output out) { \
-    function<4, __VA_ARGS__>(x, w, out);                                           \
-  }
+#define PRODUCT(name, Input, ...) \
+  KERNEL void __launch_bounds__(THREADS) name(Input x, Matrix w, Output out) { __VA_ARGS__(x, w, out); }
 
-PRODUCT(codes_by_int8, Codes, integer_product, false, false)
-PRODUCT(codes_by_int4, Codes, integer_product, true, false)
-PRODUCT(blocks_by_int8, Codes, integer_product, false, true)
-PRODUCT(blocks_by_int4, Codes, integer_product, true, true)
-PRODUCT(floats_by_f32, const float*, float_product, F32)
-PRODUCT(floats_by_f16, const float*, float_product, F16)
-PRODUCT(floats_by_bf16, const float*, float_product, BF16)
-PRODUCT(floats_by_int8, const float*, float_product, INT8)
-PRODUCT(floats_by_int4, const float*, float_product, INT4)
+PRODUCT(codes_by_int8_4, Codes, integer_product<4, false, false>)
+PRODUCT(codes_by_int4_4, Codes, integer_product<4, true, false>)
+PRODUCT(blocks_by_int8_4, Codes, integer_product<4, false, true>)
+PRODUCT(blocks_by_int4_4, Codes, integer_product<4, true, true>)
+
+#define FLOAT_PRODUCTS(name, kind)                        \
+  PRODUCT(name##_1, const float*, float_product<1, kind>) \
+  PRODUCT(name##_4, const float*, float_product<4, kind>)
+
+FLOAT_PRODUCTS(floats_by_f32, F32)
+FLOAT_PRODUCTS(floats_by_f16, F16)
+FLOAT_PRODUCTS(floats_by_bf16, BF16)
+FLOAT_PRODUCTS(floats_by_int8, INT8)
+FLOAT_PRODUCTS(floats_by_int4, INT4)

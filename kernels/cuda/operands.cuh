@@ -56,3 +56,16 @@ INLINE int centred(int sum, int offset, int weight_sum, int zero_point, int code
 // Four int4 codes of a word, each times 16, as signed bytes.
 INLINE int low_halves(int word) { return int(unsigned(word) << 4 & 0xf0f0f0f0u); }
 INLINE int high_halves(int word) { return int(word & 0xf0f0f0f0u); }
+
+INLINE int dot16(const int4& a, const int4& b) {
+  return dot4(a.x, b.x, dot4(a.y, b.y, dot4(a.z, b.z, dot4(a.w, b.w, 0))));
+}
+
+// Sixteen bytes of weights, against the 16 or 32 codes that they meet.
+template <bool Int4>
+INLINE int dot_chunk(const int4* codes, const int4& w) {
+  if (!Int4) return dot16(codes[0], w);
+  const int4 low = make_int4(low_halves(w.x), low_halves(w.y), low_halves(w.z), low_halves(w.w));
+  const int4 high = make_int4(high_halves(w.x), high_halves(w.y), high_halves(w.z), high_halves(w.w));
+  return (dot16(codes[0], low) + dot16(codes[1], high)) >> 4;
+}

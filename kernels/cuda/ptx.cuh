@@ -31,12 +31,21 @@ INLINE void await_previous_kernel() {
 
 INLINE void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
-// For weights that are read once: they leave the L1 cache to the inputs.
+// Hopper's copy engine brings whole vectors into the L2 cache. Earlier cards do without.
+INLINE void prefetch_run(const void* pointer, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
+#endif
+}
+
+// For weights that are read once: they leave both caches to the inputs.
 INLINE int4 load_once(const void* pointer) {
   int4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.s32 {%0, %1, %2, %3}, [%4];"
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.s32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(pointer));
+               : "l"(pointer), "l"(policy));
   return v;
 }
 

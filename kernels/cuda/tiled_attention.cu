@@ -54,7 +54,7 @@ INLINE Split<4> split(float a, float b, float c, float d) {
 template <int Width, int Slice>
 INLINE void find_scores(float (&scores)[OCTETS][4], const Shared<Width, Slice>& shared, int query) {
   float rest[OCTETS][4] = {};
-  _Pragma("unroll 4") for (int base = 0; base < Width; base += 16) {
+  _Pragma("unroll 8") for (int base = 0; base < Width; base += 16) {
     const int at = base + threadIdx.x % 4 * 4;
     const float4 top = *(const float4*)&shared.queries[query][at];
     const float4 bottom = *(const float4*)&shared.queries[query + 8][at];
@@ -179,9 +179,9 @@ INLINE void attend(const float* qkv, float* y, const Attention& layer, const Bat
   }
 }
 
-// For heads of up to `width` elements, a multiple of four. Three blocks of width 128 fill Hopper's shared memory.
+// For heads of up to `width` elements, a multiple of four.
 #define ATTEND(width)                                                                                                  \
-  KERNEL void __launch_bounds__(THREADS, 3) attend_##width(const float* qkv, float* y, Attention layer, Batch batch) { \
+  KERNEL void __launch_bounds__(THREADS, 2) attend_##width(const float* qkv, float* y, Attention layer, Batch batch) { \
     attend<width, (width < 128 ? width : 128)>(qkv, y, layer, batch);                                                  \
   }
 

@@ -9,7 +9,7 @@ import numpy as np
 from quantkit.backends.checks import check_indices, check_matrix, check_shape
 from quantkit.backends.cuda import graphs
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat
-from quantkit.backends.cuda.memory import dense, empty, on_device
+from quantkit.backends.cuda.memory import dense, empty, on_device, zeros
 from quantkit.backends.protocol import Sequences, Tensor
 from quantkit.backends.specs import AttentionSpec, NormSpec
 from quantkit.base.errors import InputError
@@ -83,9 +83,7 @@ class Attention:
         self.tile_width = None if spec.head_dim % 4 else next(fitting, None)
 
     def new_cache(self, sequences: int, capacity: int) -> Tensor:
-        cache = empty((sequences, 2, capacity, self.layer.kv_heads, self.layer.head_dim))
-        cache.data.memset_async(0, cache.nbytes)
-        return cache
+        return zeros((sequences, 2, capacity, self.layer.kv_heads, self.layer.head_dim))
 
     def _batch(self, qkv: Tensor, sequences: Sequences, cache: Tensor) -> _Batch:
         check_matrix(qkv, self.width)
@@ -115,6 +113,10 @@ class Attention:
             queries = tokens * layer.heads
             splits = _SPLITS if cache is not None and sequences.longest <= _FEW_QUERIES else 1
             partials = empty((queries, slices, splits, 2 + _SLICE))
-            launch("attention.attend_split", (queries, slices, splits), _SLICE, placed, partials, layer, batch)
+            if slices == 1 and layer.head_dim % 4 == 0:
+                sets = tokens * layer.kv_heads * ceil_div(layer.heads // layer.kv_heads, 4)
+                launch("attention.attend_grouped", (sets, splits, 1), 256, placed, partials, layer, batch)
+            else:
+                launch("attention.attend_split", (queries, slices, splits), _SLICE, placed, partials, layer, batch)
             launch("attention.join_splits", (queries, slices, 1), _SLICE, partials, y, splits, layer.head_dim)
         return y

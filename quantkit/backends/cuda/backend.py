@@ -12,7 +12,7 @@ from quantkit.backends.checks import check_indices, check_rank, check_shape, hos
 from quantkit.backends.cuda import graphs
 from quantkit.backends.cuda.attention import Attention, check_sequences
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat, threads_for
-from quantkit.backends.cuda.memory import Indices, dense, empty, fill, on_device, wait
+from quantkit.backends.cuda.memory import Indices, dense, empty, fill, on_device, settled, wait
 from quantkit.backends.cuda.norms import Norm
 from quantkit.backends.cuda.operands import Window, activation_code
 from quantkit.backends.cuda.products import Conv, Linear, Table
@@ -156,7 +156,7 @@ class CudaBackend:
         return y
 
     def reshape(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return reshaped(x, shape)
+        return reshaped(settled(x), shape)
 
     def to_nhwc(self, x: Tensor) -> Tensor:
         return _transposed(x, 2)

@@ -19,9 +19,12 @@ from quantkit.base.errors import QuantkitError
 
 # Constants of cuda.h.
 _OUT_OF_MEMORY = 2
-_MAX_DYNAMIC_SHARED_BYTES = 8
+_STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT = 1, 8, 9
 _PROGRAMMATIC_SERIALIZATION = 6
 _SWIZZLE_128_BYTES = _PROMOTE_256_BYTES = 3
+
+# Kernels share a multiprocessor only if they agree on how much of its L1 cache is shared memory. This is in percent.
+_DECODING, _DECODING_CARVEOUT = ("one_row", "attention"), 50
 
 _LAUNCH_CONFIG = struct.Struct("7IPPI4x")
 _OVERLAP = ctypes.create_string_buffer(struct.pack("i4xi60x", _PROGRAMMATIC_SERIALIZATION, 1))
@@ -66,12 +69,16 @@ def _module(source: str) -> ctypes.c_void_p:
 
 
 @functools.cache
-def _function(kernel: str, shared_bytes: int) -> ctypes.c_void_p:
+def _function(kernel: str, uses_shared: bool) -> ctypes.c_void_p:
     source, name = kernel.split(".")
     function = ctypes.c_void_p()
     _call("cuModuleGetFunction", ctypes.byref(function), _module(source), name.encode())
-    if shared_bytes:
-        _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    if uses_shared:
+        fixed = ctypes.c_int()
+        _call("cuFuncGetAttribute", ctypes.byref(fixed), _STATIC_SHARED_BYTES, function)
+        _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, card().shared_bytes - fixed.value)
+    if source in _DECODING:
+        _call("cuFuncSetAttribute", function, _SHARED_CARVEOUT, _DECODING_CARVEOUT)
     return function
 
 
@@ -107,7 +114,7 @@ def launch(kernel: str, grid: int | tuple[int, int, int], threads: int, *argumen
     # Overlap pays where kernels are short, which is where steps are recorded.
     overlap = stream.ptr != 0 and card().capability >= 90 and stream.is_capturing()
     config = _LAUNCH_CONFIG.pack(*blocks, threads, 1, 1, shared_bytes, stream.ptr, ctypes.addressof(_OVERLAP), overlap)
-    _call("cuLaunchKernelEx", config, _function(kernel, shared_bytes), pointers, None)
+    _call("cuLaunchKernelEx", config, _function(kernel, shared_bytes > 0), pointers, None)
 
 
 def ceil_div(size: int, step: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import cupy
 
-from quantkit.backends.cuda.memory import Indices
+from quantkit.backends.cuda.memory import Indices, settled
 from quantkit.backends.protocol import Tensor
 
 # A check, its tensor and its other arguments, under a key that is equal for equal checks.
@@ -44,7 +44,7 @@ class Replay:
             with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(self._scratch.malloc):
                 stream.begin_capture()
                 try:
-                    self._result = step()
+                    self._result = settled(step())
                 finally:
                     self._graph = stream.end_capture()
         finally:

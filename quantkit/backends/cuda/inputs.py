@@ -15,7 +15,7 @@ from quantkit.backends.protocol import Tensor
 from quantkit.quant import InputPlan, Rotate, Smooth
 
 _PER_THREAD = 8
-_SHORT_BLOCKS = (32, 64, 128, 256)
+SHORT_BLOCKS = (32, 64, 128, 256)
 
 
 class Transform(NamedTuple):
@@ -73,7 +73,7 @@ def _room(runs: int, scales: int, matrix: Matrix, rounding: Rounding) -> Codes:
 def round_rows(x: Tensor, matrix: Matrix, passes: Sequence[Transform], rounding: Rounding) -> Codes:
     """One scale for each of the matrix's blocks in each run of its width."""
     width, block = matrix.width, matrix.block
-    rows, short = x.size // width, block in _SHORT_BLOCKS
+    rows, short = x.size // width, block in SHORT_BLOCKS
     fused = bool(passes) and (short or matrix.blocks == 1)
     x, last = (transformed(x, passes[:-1]), passes[-1]) if fused else (transformed(x, passes), Transform())
     out = _room(rows, rows * matrix.blocks, matrix, rounding)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -21,6 +22,20 @@ class Indices(cupy.ndarray):
     """Uploaded integers. They keep their values on the host too, so that checking them never waits for the GPU."""
 
     host: np.ndarray | None = None
+
+
+class Deferred(cupy.ndarray):
+    """A result in a recorded step whose kernel is not yet queued, since its reader may do that work itself."""
+
+    pending: Callable[[Tensor], None] | None = None
+
+
+def settled(x: Tensor) -> Tensor:
+    """With the kernel that fills it queued."""
+    if isinstance(x, Deferred) and x.pending:
+        compute, x.pending = x.pending, None
+        compute(x)
+    return x
 
 
 def out_of_memory(wanted: int | None = None) -> InputError:
@@ -41,6 +56,12 @@ def empty(shape: tuple[int, ...], dtype: Any = np.float32, kind: Any = cupy.ndar
         return kind(shape, dtype)
     except cupy.cuda.memory.OutOfMemoryError:
         raise out_of_memory(math.prod(shape) * np.dtype(dtype).itemsize) from None
+
+
+def zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Tensor:
+    x = empty(shape, dtype)
+    x.data.memset_async(0, x.nbytes)
+    return x
 
 
 def wait() -> None:
@@ -67,7 +88,7 @@ def on_device(array: np.ndarray | None, dtype: Any = np.float32) -> Tensor:
 
 def dense(x: Tensor, dtype: Any = np.float32) -> Tensor:
     """What kernels take: contiguous, aligned and of their type. The backend's own tensors already are."""
-    if x is None or (x.dtype == dtype and x.flags.c_contiguous and x.data.ptr % 16 == 0):
+    if settled(x) is None or (x.dtype == dtype and x.flags.c_contiguous and x.data.ptr % 16 == 0):
         return x
     copy = empty(x.shape, dtype)
     copy[...] = x

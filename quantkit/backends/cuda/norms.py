@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from quantkit.backends.checks import check_shape
+from quantkit.backends.cuda import graphs
 from quantkit.backends.cuda.driver import ceil_div, launch, launch_flat, threads_for
-from quantkit.backends.cuda.memory import dense, empty, on_device
+from quantkit.backends.cuda.memory import Deferred, dense, empty, on_device
 from quantkit.backends.protocol import Tensor
 from quantkit.backends.specs import NormSpec
 from quantkit.base.errors import InputError
@@ -26,6 +28,13 @@ class _Groups(NamedTuple):
     parts: int
 
 
+class NormedRow(Deferred):
+    """One row under an RMS norm with a weight and no bias."""
+
+    norm: Norm
+    source: Tensor
+
+
 class Norm:
     def __init__(self, spec: NormSpec) -> None:
         self.spec = replace(spec, eps=float(spec.eps), groups=int(spec.groups))
@@ -38,7 +47,22 @@ class Norm:
         return dense(x)
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, y = self._checked(x), empty(x.shape)
+        x, (weight, bias) = self._checked(x), self.affine
+        if (
+            graphs.recording()
+            and self.spec.kind == "rms"
+            and x.shape[:-1] == (1,)
+            and weight is not None
+            and bias is None
+        ):
+            y = empty(x.shape, kind=NormedRow)
+            y.norm, y.source, y.pending = self, x, partial(self._apply, x)
+        else:
+            y = empty(x.shape)
+            self._apply(x, y)
+        return y
+
+    def _apply(self, x: Tensor, y: Tensor) -> None:
         if self.spec.kind == "group":
             shape, _, statistics = self._statistics(x, None)
             launch_flat("norms.apply_groups", x.size, x, None, y, statistics, self.affine, shape)
@@ -46,7 +70,6 @@ class Norm:
             width, kind = x.shape[-1], _ROW_KINDS.index(self.spec.kind)
             threads = threads_for(ceil_div(width, 8), 512)
             launch("norms.norm_rows", x.size // width, threads, x, y, width, kind, self.spec.eps, self.affine)
-        return y
 
     def backward(self, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.spec.kind != "group":

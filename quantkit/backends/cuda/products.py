@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from quantkit.backends.checks import check_indices, check_matrix
-from quantkit.backends.cuda import graphs, inputs, weights
+from quantkit.backends.cuda import graphs, inputs, one_row, weights
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat, tensor_map
 from quantkit.backends.cuda.memory import dense, empty, on_device
 from quantkit.backends.cuda.operands import BF16, F32, FORMATS, Codes, Matrix, Output, Window
@@ -27,6 +27,7 @@ class Linear:
     def __init__(self, spec: LinearSpec, narrow: bool = False) -> None:
         self.matrix = weights.pack_matrix(spec.weight, spec.gated, sums=spec.plan.affine)
         self.passes, self.rounding = inputs.pack_transforms(spec.plan.transforms), inputs.Rounding.of(spec.plan)
+        self.fuses = self.rounding is not None and one_row.takes(self.matrix, self.passes, self.rounding)
         self.gated, self.narrow = bool(spec.gated), narrow
         self.bias = on_device(spec.bias.reshape(2, -1).T if spec.gated and spec.bias is not None else spec.bias)
 
@@ -36,13 +37,15 @@ class Linear:
         out = Output.of((len(x), matrix.rows), self.bias, activation, residual, self.gated)
         if self.rounding is None:
             _float_product(inputs.transformed(dense(x), self.passes), matrix, out, self.narrow)
+        elif out.rows == 1 and self.fuses:
+            one_row.product(x, matrix, self.passes, self.rounding, out)
         else:
             _integer_product(inputs.round_rows(dense(x), matrix, self.passes, self.rounding), matrix, out)
         return out.values
 
 
 def _few_rows(kind: str, x: Tensor | Codes, matrix: Matrix, out: Output) -> None:
-    together = 1 if out.rows == 1 else 4
+    together = 1 if out.rows == 1 and kind == "floats" else 4
     warps = ceil_div(out.rows, together) * ceil_div(out.columns, 2)
     launch(f"few_rows.{kind}_by_{FORMATS[matrix.format]}_{together}", ceil_div(warps, 4), 128, x, matrix, out)
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from quantkit.backends.cuda.driver import ceil_div, launch, launch_flat, round_up, threads_for
-from quantkit.backends.cuda.memory import empty, on_device
+from quantkit.backends.cuda.memory import empty, on_device, zeros
 from quantkit.backends.cuda.operands import BF16, F16, F32, INT4, INT8, Matrix
 from quantkit.backends.protocol import Tensor
 from quantkit.quant import QTensor
@@ -38,7 +38,7 @@ def pack_matrix(weight: Weight, gated: bool = False, blocked: bool | None = None
     points = None if weight.zero_points is None else on_device(_by_row(weight.zero_points, gated), np.int8)
     matrix = matrix._replace(scales=on_device(_by_row(weight.scales, gated)), zero_points=points)
     if sums:
-        matrix = matrix._replace(sums=empty((round_up(rows, _WIDEST_TILE),), np.int32))
+        matrix = matrix._replace(sums=zeros((round_up(rows, _WIDEST_TILE),), np.int32))
         launch("packing.sum_codes", rows, 128, matrix.values, matrix.sums, matrix.stride // 4)
     return _as_int4(matrix) if weight.scheme.bits == 4 else matrix
 
