@@ -25,7 +25,9 @@ def _data_flags(
     pair_column: Annotated[str | None, _reading(metavar="NAME|N|none", help="The second text of each pair.")] = None,
     label_column: Annotated[str | None, _reading(metavar="NAME|N|none", help="Classes, scores or transcripts.")] = None,
     file_column: Annotated[str | None, _reading(metavar="NAME|N", help="The names of images or clips.")] = None,
-    labels: Annotated[str | None, _reading(metavar="A,B|FILE", help="Your class names, in the model's order.")] = None,
+    labels: Annotated[
+        str | None, _reading(metavar="A=B,...|FILE", help="Map your labels to the model's classes.")
+    ] = None,
     encoding: Annotated[str | None, _reading(metavar="NAME", help="If not UTF-8, UTF-16 or Windows-1252.")] = None,
     delimiter: Annotated[str | None, _reading(metavar="CHAR|tab", help="What parts a table's cells.")] = None,
     header: Annotated[bool | None, _reading("--header/--no-header", help="Whether a table names its columns.")] = None,

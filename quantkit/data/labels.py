@@ -10,7 +10,7 @@ from pathlib import Path
 
 from quantkit.architectures.traits import Traits
 from quantkit.base import limits
-from quantkit.base.documents import parse_json, read_text
+from quantkit.base.documents import read_json, read_text
 from quantkit.base.errors import InputError, brief, suggestion
 from quantkit.data import names
 from quantkit.data.options import DataOptions
@@ -19,23 +19,36 @@ from quantkit.data.stream import Tally
 
 Parser = Callable[[object, str], Label]
 
-_MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
 _TRUTH = {"false": 0, "true": 1, "no": 0, "yes": 1}
 
 
 class Classes:
     def __init__(self, traits: Traits, options: DataOptions) -> None:
-        given = None if options.labels is None else _given_names(options.labels)
-        if given is not None and traits.labels and len(given) != len(traits.labels):
+        given = {} if options.labels is None else _given_names(options.labels)
+        if isinstance(given, list) and traits.labels and len(given) != len(traits.labels):
             raise InputError(
                 f"--labels gives {len(given):,} names, and the model has {len(traits.labels):,} classes. "
-                "Give one for each, in the model's order."
+                "Give one for each, in the model's order, or map some as yours=model's."
             )
-        self._names = list(given or traits.labels)
+        self._names = list(given if isinstance(given, list) else traits.labels)
         self._multiple = traits.multi_label
         # Later spellings serve only where the earlier ones find nothing.
         self._spellings = [self._index(spell) for spell in (_exact, _folded, _synonyms)]
         self._renumbered = any(names.as_number(name) not in (None, index) for index, name in enumerate(self._names))
+        self._mapped: dict[str, set[int]] = {}
+        if isinstance(given, dict):
+            self._mapped = {_key(name): {self._target(name, target)} for name, target in given.items()}
+        elif sorted(map(_key, given)) == sorted(own := list(map(_key, traits.labels))) and not self._renumbered:
+            # The model's own names in another order can only say what the data's numbers stand for.
+            self._mapped = {str(number): {own.index(_key(name))} for number, name in enumerate(given)}
+
+    def _target(self, name: str, target: object) -> int:
+        if len(found := self.find(target)) != 1:
+            hint = suggestion(str(target), self._names)
+            raise InputError(
+                f"--labels maps {brief(name)} to {brief(target)}, which is not one class of the model.{hint}"
+            )
+        return min(found)
 
     def _index(self, spell: Callable[[str], Sequence[str]]) -> dict[str, set[int]]:
         found: dict[str, set[int]] = {}
@@ -46,6 +59,8 @@ class Classes:
 
     def find(self, cell: object) -> set[int]:
         """The classes that a name or number may mean."""
+        if mapped := self._mapped.get(_key(cell)):
+            return mapped
         text, number = str(cell).strip(), names.as_number(cell)
         if number is not None and number.is_integer():
             text = text if text in self._spellings[0] else str(int(number))
@@ -65,14 +80,14 @@ class Classes:
         found = self.find(cell)
         if len(found) == 1:
             return min(found)
-        if not found and (_is_missing(cell) or names.as_number(cell) in (-1, -100)):
+        if not found and (names.is_missing(cell) or names.as_number(cell) in (-1, -100)):
             return None
         if found:
             raise InputError(f"{where}: label {brief(cell)} fits classes {brief(sorted(found))}. Give its number.")
         raise InputError(
             f"{where}: label {brief(cell)} is not one of the model's {len(self._names):,} classes, "
             f"{brief(self._names, 60)}.{suggestion(str(cell), self._names)} "
-            "Give your names for them, in the model's order, with --labels; or use no labels, with --label-column none."
+            "Map it with --labels yours=model's, or use no labels with --label-column none."
         )
 
     def parse(self, cell: object, where: str) -> Label:
@@ -90,7 +105,7 @@ class Classes:
 
 def parse_score(cell: object, where: str) -> Label:
     number = float(cell) if isinstance(cell, bool) else names.as_number(cell)
-    if number is None and not _is_missing(cell):
+    if number is None and not names.is_missing(cell):
         raise InputError(
             f"{where}: the score {brief(cell)} is not a number. Name another column, or none, with --label-column."
         )
@@ -117,10 +132,6 @@ def counted(label: Label, tally: Tally) -> Label:
     return label
 
 
-def _is_missing(cell: object) -> bool:
-    return names.is_empty(cell) or str(cell).strip().lower() in _MISSING
-
-
 def _split(text: str) -> list[str]:
     items = re.split(r"[,;|]" if re.search(r"[,;|]", text) else r"\s", text.strip(" []()"))
     return [item.strip(" '\"") for item in items if item.strip()]
@@ -136,22 +147,35 @@ def _folded(name: str) -> list[str]:
     return [" ".join(re.sub(r"[_-]", " ", letters.casefold()).split()).removesuffix(".")]
 
 
+def _key(cell: object) -> str:
+    number = names.as_number(cell)
+    return _folded(str(cell))[0] if number is None else f"{number:.15g}"
+
+
 def _synonyms(name: str) -> list[str]:
     """ImageNet's classes are written as "tench, Tinca tinca", at times with the synset's id in front."""
     parts = re.sub(r"^(n\d{8}) ", r"\1,", name).split(",")
     return [spelling for part in parts for spelling in _folded(part)]
 
 
-def _given_names(labels: str | Path) -> list[str]:
-    if isinstance(labels, str) and "," in labels and not os.path.isfile(labels):  # noqa: PTH113 (too long for Path)
-        return [name.strip() for name in labels.split(",")]
-    text = read_text(Path(labels), limits.JSON_BYTES)
-    if Path(labels).suffix.lower() != ".json":
-        return [line.strip() for line in text.split("\n") if line.strip()]
-    value = parse_json(text, labels)
-    if isinstance(value, dict):
-        by_index = value if "0" in value else {str(index): name for name, index in value.items()}
-        value = [by_index.get(str(index)) for index in range(len(value))]
+def _given_names(labels: str | Path) -> list[str] | dict[str, object]:
+    """A name for each class, in the model's order; or for some of the data's labels, the model's class."""
+    if isinstance(labels, str) and re.search("[,=]", labels) and not os.path.isfile(labels):  # noqa: PTH113 (too long)
+        items = [name.strip() for name in labels.split(",")]
+    elif Path(labels).suffix.lower() == ".json":
+        return _json_names(read_json(Path(labels)), labels)
+    else:
+        items = [line.strip() for line in read_text(Path(labels), limits.JSON_BYTES).split("\n") if line.strip()]
+    if items and all("=" in item for item in items):
+        return {name: target for name, _, target in (item.partition("=") for item in items)}
+    return items
+
+
+def _json_names(value: object, where: str | Path) -> list[str] | dict[str, object]:
+    if isinstance(value, dict) and "0" not in value:
+        return value
+    if isinstance(value, dict):  # as id2label
+        value = [value.get(str(index)) for index in range(len(value))]
     if not isinstance(value, list) or not value or None in value:
-        raise InputError(f"{labels}: must hold a list of class names, or an object that numbers them from 0.")
+        raise InputError(f"{where}: must hold a list of class names, or an object that gives each label its class.")
     return [", ".join(map(str, name)) if isinstance(name, list) else str(name) for name in value]

@@ -52,3 +52,7 @@ def is_file_name(cell: object) -> bool:
 
 def is_empty(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def is_missing(cell: object) -> bool:
+    return is_empty(cell) or str(cell).strip().lower() in ("na", "n/a", "#n/a", "nan", "null", "none", "-", "?")

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import numpy as np
-
 from quantkit.architectures.traits import Traits
 from quantkit.base.errors import InputError, warn
 from quantkit.data.chat import ChatTemplate
@@ -45,8 +43,6 @@ def single_input(folder: Path, traits: Traits, prompt: str | None, file: Path | 
         medium = medium_for(folder, traits)
         return medium.prepare(medium.read(file), file)
     text = read_whole(file) if file is not None else prompt or ""
-    if traits.task == "causal-lm":
-        return {"input_ids": np.array(prompt_tokens(folder, text), np.int64)}
     encoder = SentenceEncoder(folder, traits, DataOptions())
     texts = text.strip().split("\t", 1) if traits.task == "text-classification" else [text.strip()]
     inputs, is_text, cut = encoder.encode(*texts)

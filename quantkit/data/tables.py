@@ -16,6 +16,7 @@ from quantkit.base.errors import InputError, brief
 from quantkit.data import names
 from quantkit.data.delimited import DELIMITERS, Splitter, is_blank, usual_width
 from quantkit.data.options import DataOptions
+from quantkit.data.sniffing import find_delimiter, find_header
 from quantkit.data.stream import Tally
 from quantkit.data.text import read_lines, read_whole
 
@@ -24,7 +25,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES)
 
 _HEAD_ROWS = 200  # The layout is judged on these, or on as many as fit in _HEAD_CHARACTERS.
 _HEAD_CHARACTERS = 500_000
-_TITLE_ROWS = 12
+_FENCE = re.compile(r"```\w*\s*")  # left by copying from Markdown
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\W*', re.IGNORECASE)
 
 
@@ -52,12 +53,12 @@ def is_table(path: Path, options: DataOptions) -> bool:
 
 def open_table(path: Path, options: DataOptions) -> Table:
     lines = partial(read_lines, path, options.encoding)
-    head = _take_head((line for line in lines() if line.strip()), len)
+    head = _take_head((line for line in lines() if line.strip() and not _FENCE.fullmatch(line)), len)
     if path.suffix.lower() in JSON_SUFFIXES or (head and re.fullmatch(r'\s*\{\s*".*\}\s*', head[0])):
         return _json_table(path, options, head)
     hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
     if is_table(path, options):
-        delimiter = options.delimiter or (hint[1] if hint else _find_delimiter(head, path, options))
+        delimiter = options.delimiter or (hint[1] if hint else find_delimiter(head, path, options))
     elif len(head) > 1 and all("\t" in line.strip() for line in head):  # as Excel saves "Unicode text"
         delimiter = "\t"
     else:
@@ -87,82 +88,33 @@ def _line_rows(path: Path, lines: Callable[[], Iterator[str]], tally: Tally) -> 
             tally.count("blank_lines")
 
 
-def _known(cells: list[str], options: DataOptions) -> int:
-    """How many of the cells are names of columns."""
-    flags = (options.text_column, options.pair_column, options.label_column, options.file_column)
-    given = {names.plain(flag) for flag in flags if flag is not None and not str(flag).isdecimal()} - {"none"}
-    return len({names.plain(cell) for cell in cells if len(cell) < 100} & (names.KNOWN | given))
+def _is_fence(cells: list[str]) -> bool:
+    return len(cells) == 1 and _FENCE.fullmatch(cells[0]) is not None
 
 
-def _find_delimiter(head: list[str], path: Path, options: DataOptions) -> str:
-    def evidence(delimiter: str) -> tuple[int, bool, float]:
-        try:
-            rows = [cells for _, cells in Splitter(head, delimiter, path) if not is_blank(cells)]
-        except InputError:  # Too many columns: prose with many commas, if another delimiter fits.
-            return 0, False, 0
-        wide = [cells for cells in rows if len(cells) > 1]
-        named = max((_known(cells, options) for cells in wide[:1]), default=0)
-        named = max([named, *(count for cells in wide[:_TITLE_ROWS] if (count := _known(cells, options)) > 1)])
-        titles = next((index for index, cells in enumerate(rows[:_TITLE_ROWS]) if len(cells) > 1), 0)
-        throughout = len(wide) >= max(0.9 * (len(rows) - titles), min(2, len(rows)), len(rows) / 2)
-        return named * (named > 1 or throughout), throughout, usual_width(wide)[1]
-
-    found = {delimiter: evidence(delimiter) for delimiter in DELIMITERS}
-    best = max(found, key=found.__getitem__)
-    named, throughout, _ = found[best]
-    single = head and _known(head[:1], options) and not any(mark in head[0] for mark in DELIMITERS)
-    if path.suffix.lower() != ".csv" and found["\t"][1]:
-        return best if named > found["\t"][0] else "\t"
-    return best if named > 1 or (throughout and not single) else ""
-
-
-def _find_header(rows: list[list[str]], path: Path, options: DataOptions) -> tuple[int, bool]:
-    """Where the table starts, below any title, and whether its first row is a header."""
-    filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
-    several = sum(count > 1 for count in filled) * 2 >= len(rows)
-    start = next((index for index, count in enumerate(filled[:_TITLE_ROWS]) if count > 1), 0) if several else 0
-    if options.header is False:
-        return start, False
-    for index, cells in enumerate(rows[:_TITLE_ROWS]):
-        known = _known(cells, options)
-        below = {cell for later in rows[index + 1 :] if later != cells for cell in later}
-        fresh = all(names.as_number(cell) is None and (cell not in below or not cell) for cell in cells)
-        if known > 1 or (known and fresh and (index <= start or not several) and (filled[index] > 1) >= several):
-            return index, True
-        if known and not several and index == 0:
-            return index, True
-    return start, options.header or _looks_like_header(rows[start], rows[start + 1 :], path)
-
-
-def _looks_like_header(first: list[str], others: list[list[str]], path: Path) -> bool:
-    """For names that we do not know: a header differs in kind from the cells below it."""
-    columns = [[cells[i] for cells in others if i < len(cells) and cells[i].strip()] for i in range(len(first))]
-    for is_kind in (lambda cell: names.as_number(cell) is not None, names.is_file_name):
-        if any(is_kind(cell) for cell in first):
-            return False
-        typed = (top for top, below in zip(first, columns, strict=True) if below and all(map(is_kind, below)))
-        if any(top.strip() for top in typed):
-            return True
-    repeated = any(top in below for top, below in zip(first, columns, strict=True))
-    prose = any(sum(" " in cell.strip() for cell in below) * 2 > len(below) for below in columns)
-    if prose and not repeated and all(re.fullmatch(r"\s*\w*\s*", cell) for cell in first):
-        raise InputError(f"{path}: cannot tell whether {brief(first)} is a header. Give --header or --no-header.")
-    return False
+def _frequent_mark(rows: list[list[str]]) -> str | None:
+    return next((mark for mark in DELIMITERS if sum(mark in cells[0] for cells in rows) * 2 > len(rows)), None)
 
 
 def _delimited_table(path: Path, options: DataOptions, split: Callable[[], Iterator[tuple[int, list[str]]]]) -> Table:
-    head = _take_head((cells for _, cells in split() if not is_blank(cells)), lambda cells: sum(map(len, cells)))
+    filled = (cells for _, cells in split() if not (is_blank(cells) or _is_fence(cells)))
+    head = _take_head(filled, lambda cells: sum(map(len, cells)))
     if not head:
         raise InputError(f"{path}: holds no rows.")
-    start, named = _find_header(head, path, options)
+    start, named = find_header(head, path, options)
     width = len(head[start]) if named else usual_width(head[start:])[0]
     columns = [cell.strip() for cell in head[start]] if named else [str(index + 1) for index in range(width)]
 
     def rows(tally: Tally) -> Iterator[Row]:
         seen = 0
+        if width == 1 and not named and options.delimiter is None and (mark := _frequent_mark(head)):
+            tally.warnings.append(f"read as one column. If {mark!r} parts its cells, give --delimiter.")
         for number, cells in split():
             if is_blank(cells):
                 tally.count("blank_lines")
+                continue
+            if _is_fence(cells):
+                tally.skipped["Markdown fences"] += 1
                 continue
             seen += 1
             if seen <= start:

@@ -58,12 +58,18 @@ class Tokenizer:
             return str(self._engine.decode(known, skip_special_tokens=not special_tokens))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Each token's own text, with the space before it, for showing tokens one by one."""
-        texts = []
-        for index, token in enumerate(ids):
-            before = ids[max(0, index - 1) : index]
-            start, both = self.decode(before, True), self.decode([*before, token], True)
-            texts.append(both[len(start) :] if both.startswith(start) else self.decode([token], True))
+        """Each token's own text, with the space before it. A character in several tokens goes to the last of them."""
+        texts, done = [], 0
+        for index in range(len(ids)):
+            start = max(0, done - 4)  # A character has at most four bytes.
+            before, through = self.decode(ids[start:done], True), self.decode(ids[start : index + 1], True)
+            if through.endswith("\ufffd") and index - done < 3 and index + 1 < len(ids):
+                texts.append("")
+                continue
+            texts.append(
+                through[len(before) :] if through.startswith(before) else self.decode(ids[done : index + 1], True)
+            )
+            done = index + 1
         return texts
 
     def special_id(self, role: str) -> int | None:

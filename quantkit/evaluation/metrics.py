@@ -13,6 +13,7 @@ import numpy as np
 from quantkit.evaluation.intervals import Estimate, share_interval, skewed_interval, t_quantile
 
 FEWEST_UNITS = 4
+_ENOUGH_CARRIERS = 40
 _ORDERS = np.arange(5)
 
 
@@ -104,7 +105,7 @@ class Mean:
             carriers = 3 * spread**2 / self._residuals(4) if signed else self.moments[1, 0] ** 2 / self.moments[2, 0]
         low, high = skewed_interval(self.value, error, skew, self.units)
         # `carriers` is how many equal units would weigh as these do. Where few carry it all, larger ones are unseen.
-        reliable = self.units >= FEWEST_UNITS and carriers >= min(25, self.units / 2)
+        reliable = self.units >= FEWEST_UNITS and carriers >= min(_ENOUGH_CARRIERS, 0.6 * self.units)
         return Estimate(self.value, low if signed else max(low, 0.0), high, bool(reliable))
 
     def difference(self, fewest_units: int = FEWEST_UNITS) -> Estimate:

@@ -155,6 +155,7 @@ def labels(folder: Path) -> Target:
     model = tiny.write_model("bert", folder)
     (folder / "rows.csv").write_text("text,label\nit is good,1\nit is bad,bad\n")
     files = {"a.txt": "bad\ngood\n", "b.json": '{"0": ["n1", "bad"], "1": "good"}', "c.json": '{"bad": 0, "good": 1}'}
+    files["d.txt"] = "bad=negative\n1=0\n"
     return Target(_texts(folder, files), lambda path: _read(model, _CLASSIFIER, folder / "rows.csv", labels=path))
 
 

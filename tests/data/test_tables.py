@@ -34,6 +34,7 @@ SAVED = {
     "labels as decimals": ("a.tsv", TABBED.replace("1\n", "1,0\n").replace("0\n", "0,0\n").replace(",0,0", ",0")),
     "generic labels": ("a.csv", CLEAN.replace(",1", ",LABEL_1").replace(",0", ",label_0")),
     "truth values": ("a.csv", CLEAN.replace(",1", ",TRUE").replace(",0", ",FALSE")),
+    "a Markdown fence": ("a.csv", "```csv\n" + CLEAN.partition("\n")[2] + "```\n"),
     "two files joined": ("a.csv", CLEAN.replace("It is so", "text,label\nIt is so")),
     "tabs under another name": ("a.csv", "text\tlabel\n" + TABBED),
     "Excel's Unicode text": ("a.txt", ("text\tlabel\n" + TABBED).encode("utf-16")),
@@ -158,3 +159,26 @@ def test_class_names_may_be_in_a_file(read, tmp_path, name, content):
     (tmp_path / name).write_text(content)
     reading = read("classifier", "a.csv", "text,label\ngood,up\nbad,down\n", labels=tmp_path / name)
     assert reading.rows == [("good", 1), ("bad", 0)]
+
+
+def test_a_first_row_with_a_bad_score_is_no_header(read):
+    rest = "A dog runs.,It is raining.,0.25\nWe go home.,We leave now.,3\n"
+    assert [label for _, label in read("embeddings", "a.csv", f"We go,We do,n/a\n{rest}").rows] == [None, 0.25, 3]
+    with pytest.raises(InputError, match="line 1: the score 'about 4'"):
+        read("embeddings", "a.csv", f"A man sings.,A man is singing.,about 4\n{rest}")
+
+
+def test_a_table_too_ragged_to_split_is_read_whole_with_a_warning(read):
+    assert "give --delimiter" in read("classifier", "a.csv", "it is good,1\nit is bad,0\nso so\n").warnings
+
+
+@pytest.mark.parametrize("labels", ["1,0", "0=positive, 1=NEGATIVE", "0=1,1=0", "Positive,Negative"])
+def test_numbers_in_another_order_can_be_mapped(read, labels):
+    assert read("classifier", "a.csv", CLEAN, labels=labels).rows == [(text, 1 - label) for text, label in ROWS]
+
+
+def test_some_labels_can_be_mapped_and_the_rest_left(read):
+    content = "text,label\ngood,Great\nfine,OK\nbad,negative\n"
+    assert [label for _, label in read("classifier", "a.csv", content, labels="great=positive,ok=1").rows] == [1, 1, 0]
+    with pytest.raises(InputError, match=r"maps 'ok' to 'postive'.*Did you mean 'positive'"):
+        read("classifier", "a.csv", labels="ok=postive")
