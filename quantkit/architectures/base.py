@@ -12,8 +12,8 @@ from quantkit.architectures.traits import Traits
 from quantkit.backends import Backend, Cache, Sequences, Tensor
 from quantkit.backends.checks import check_indices
 from quantkit.base.errors import InputError
+from quantkit.nn.attention import token_mask
 from quantkit.nn.module import real_array
-from quantkit.nn.transformer import token_mask
 
 
 class UnknownArchitectureError(InputError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from quantkit import nn
-from quantkit.architectures.base import Architecture, Batch
+from quantkit.architectures.base import Architecture, Batch, UnknownArchitectureError
 from quantkit.architectures.config import Config
 from quantkit.architectures.heads import Readout, classifier, is_multi_label, named_task
 from quantkit.architectures.pipeline import embedding_readout, has_pipeline
@@ -26,12 +26,16 @@ class Decoder(Architecture):
         self, config: Config, weights: Weights, table: str, shape: tuple[int, int], positions: int, tied: bool
     ) -> None:
         task = "embeddings" if has_pipeline(config) else named_task(config, _TASKS) or "causal-lm"
+        config.choice("is_causal", (True,), True)
+        bare = any(name.endswith("Model") and "Head" not in name for name in config.classes())
+        if task == "causal-lm" and bare and not (tied or weights.has("lm_head.weight")):
+            raise UnknownArchitectureError("it has no head, and no modules.json that says how to pool its tokens")
         labels: tuple[str, ...] = ()
         if task == "causal-lm":
             self.table, self.head = weights.table_and_head(table, "lm_head", shape, tied)
             self.readout = Readout(())
         elif task == "embeddings":
-            self.table, self.readout = weights.embedding(table, *shape), embedding_readout(config, shape[1], "last")
+            self.table, self.readout = weights.embedding(table, *shape), embedding_readout(config, shape[1])
         else:
             self.table = weights.embedding(table, *shape)
             score, labels = classifier(config, weights, "score", shape[1], bias=False)

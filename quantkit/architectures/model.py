@@ -10,7 +10,7 @@ from quantkit.architectures.base import Architecture, float_input
 from quantkit.architectures.generation import Sampling, decode
 from quantkit.backends import Backend
 from quantkit.base.errors import InputError, check_count, check_keys
-from quantkit.nn.transformer import token_mask
+from quantkit.nn.attention import token_mask
 
 _PER_TOKEN_TASKS = ("causal-lm", "masked-lm", "token-classification", "speech-ctc")
 

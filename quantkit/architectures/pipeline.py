@@ -63,11 +63,11 @@ def has_pipeline(config: Config) -> bool:
     return len(_listed(config)) > 1
 
 
-def embedding_readout(config: Config, width: int, pooling: str = "mean") -> Readout:
-    """`pooling` is for a model that lists no modules, and is what sentence-transformers gives it."""
+def embedding_readout(config: Config, width: int) -> Readout:
+    """A model that lists no modules is mean-pooled, as sentence-transformers has it."""
     modules = [(kind, place) for kind, place in _listed(config) if kind != "Dropout"]
     if len(modules) < 2:
-        return Readout([pooling])
+        return Readout(["mean"])
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or {"Transformer", "Pooling"} & set(kinds[2:]):
         raise InputError(f"{_listing(config)}: must list one Transformer and then one Pooling, not {brief(kinds)}.")

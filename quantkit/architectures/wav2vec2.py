@@ -17,7 +17,7 @@ from quantkit.architectures.weights import Weights
 from quantkit.backends import Backend, Sequences, Tensor
 from quantkit.base.errors import InputError
 from quantkit.quant import InputPlan, QTensor
-from quantkit.quant.matrices import Weight, per_output
+from quantkit.quant.matrices import Weight, per_output, restored
 
 _NAMES = BlockNames(
     qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
@@ -41,11 +41,12 @@ class WeightNormConv1d(nn.Conv1d):
     @property
     def plan(self) -> InputPlan:
         """Blocks take no affine input, so such a plan gives way to dynamic ranges."""
-        return InputPlan("dynamic") if self.source.plan.affine else self.source.plan
+        stored = self.source.plan
+        return InputPlan("dynamic", stored.transforms) if stored.affine else stored
 
     def kernel(self) -> Weight:
         weight = super().kernel()
-        values = weight.dequantize() if isinstance(weight, QTensor) else weight.astype(np.float32)
+        values = restored(weight, self.plan, 1)
         norms = np.sqrt(np.einsum("oiht,oiht->t", values, values, dtype=np.float64))
         gains = np.divide(self.lengths, norms, out=np.zeros_like(norms), where=norms > 0).astype(np.float32)
         if not isinstance(weight, QTensor):

@@ -1,13 +1,49 @@
-"""Attention, between the projections."""
+"""Attention between the projections, and how layers over tokens are called."""
 
 from __future__ import annotations
 
-from quantkit.backends import Backend, Cache, Packed, Sequences, Tensor
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends import Backend, Cache, Packed, Sequences, Tensor, get_backend
 from quantkit.backends.specs import AttentionSpec
-from quantkit.nn.module import Module
+from quantkit.base.errors import InputError
+from quantkit.nn.module import Module, real_array
 
 
-class Attention(Module):
+class OverTokens(Module):
+    """Callers give [batch, tokens, width]. `forward` takes [tokens, width] with no padding, and its `Sequences`."""
+
+    def __call__(
+        self, x: Any, attention_mask: Any = None, *, backend: str | Backend = "auto", threads: int | None = None
+    ) -> np.ndarray:
+        """`attention_mask` is 1 for a token and 0 for padding, whose rows come out as zeros."""
+        return self.apply(get_backend(backend, threads), real_array(x), attention_mask)
+
+    def apply(self, ops: Backend, x: np.ndarray, attention_mask: Any = None) -> np.ndarray:
+        if x.ndim != 3 or x.size == 0:
+            raise InputError(f"{type(self).__name__} takes [batch, tokens, width], not shape {list(x.shape)}.")
+        mask = token_mask(attention_mask, x.shape[:2])
+        tokens = ops.upload(x[mask].astype(np.float32, copy=False))
+        rows = ops.download(self.forward(ops, tokens, Sequences.of(ops, mask.sum(axis=1))))
+        padded = np.zeros((*mask.shape, rows.shape[1]), np.float32)
+        padded[mask] = rows
+        return padded
+
+
+def token_mask(attention_mask: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """True where a [batch, length] input is not padding."""
+    given = np.ones(shape, bool) if attention_mask is None else real_array(attention_mask)
+    if given.shape != shape:
+        raise InputError(f"attention_mask must be of shape {list(shape)}, not {list(given.shape)}.")
+    mask = given == 1
+    if not (mask | (given == 0)).all() or not mask.any(axis=1).all():
+        raise InputError("attention_mask must hold ones and zeros, and at least one 1 in each row.")
+    return mask
+
+
+class Attention(OverTokens):
     """Takes each token's queries, keys and values side by side, as one `Fused` product gives them."""
 
     def __init__(self, spec: AttentionSpec) -> None:

@@ -1,7 +1,4 @@
-"""Self-attention with its projections, and the layers that are built on it.
-
-Callers give [batch, tokens, width]. `forward` takes [tokens, width] with no padding, and the `Sequences` that it holds.
-"""
+"""Self-attention with its projections, and the layers that are built on it."""
 
 from __future__ import annotations
 
@@ -11,45 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from quantkit.backends import Backend, Cache, Sequences, Tensor, get_backend
+from quantkit.backends import Backend, Cache, Sequences, Tensor
 from quantkit.backends.specs import ACTIVATION_FUNCTIONS, AttentionSpec
 from quantkit.base.errors import InputError, brief, check_choice, check_count, suggestion
-from quantkit.nn.attention import Attention
+from quantkit.nn.attention import Attention, OverTokens
 from quantkit.nn.linear import Fused, Linear
-from quantkit.nn.module import Module, float_vector, real_array
+from quantkit.nn.module import float_vector
 from quantkit.nn.norms import LayerNorm
 
 
-class _OverTokens(Module):
-    def __call__(
-        self, x: Any, attention_mask: Any = None, *, backend: str | Backend = "auto", threads: int | None = None
-    ) -> np.ndarray:
-        """`attention_mask` is 1 for a token and 0 for padding, whose rows come out as zeros."""
-        return self.apply(get_backend(backend, threads), real_array(x), attention_mask)
-
-    def apply(self, ops: Backend, x: np.ndarray, attention_mask: Any = None) -> np.ndarray:
-        if x.ndim != 3 or x.size == 0:
-            raise InputError(f"{type(self).__name__} takes [batch, tokens, width], not shape {list(x.shape)}.")
-        mask = token_mask(attention_mask, x.shape[:2])
-        tokens = ops.upload(x[mask].astype(np.float32, copy=False))
-        rows = ops.download(self.forward(ops, tokens, Sequences.of(ops, mask.sum(axis=1))))
-        padded = np.zeros((*mask.shape, rows.shape[1]), np.float32)
-        padded[mask] = rows
-        return padded
-
-
-def token_mask(attention_mask: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """True where a [batch, length] input is not padding."""
-    given = np.ones(shape, bool) if attention_mask is None else real_array(attention_mask)
-    if given.shape != shape:
-        raise InputError(f"attention_mask must be of shape {list(shape)}, not {list(given.shape)}.")
-    mask = given == 1
-    if not (mask | (given == 0)).all() or not mask.any(axis=1).all():
-        raise InputError("attention_mask must hold ones and zeros, and at least one 1 in each row.")
-    return mask
-
-
-class MultiHeadAttention(_OverTokens):
+class MultiHeadAttention(OverTokens):
     """`qkv` gives queries, keys and values side by side. `relative_bias` is as in `AttentionSpec`."""
 
     def __init__(
@@ -89,7 +57,7 @@ class MultiHeadAttention(_OverTokens):
         return self.output.forward(ops, mixed, residual=residual)
 
 
-class TransformerLayer(_OverTokens):
+class TransformerLayer(OverTokens):
     """Attention, then `up` and `down`. Each half has a residual, and a norm after it or, if `norm_first`, before."""
 
     def __init__(
@@ -122,7 +90,7 @@ class TransformerLayer(_OverTokens):
         return self.down.forward(ops, self.up.forward(ops, x, self.activation), residual=residual)
 
 
-class TransformerEncoder(_OverTokens):
+class TransformerEncoder(OverTokens):
     def __init__(self, layers: Sequence[TransformerLayer], norm: LayerNorm | None = None) -> None:
         self.layers, self.norm = tuple(layers), norm
 

@@ -11,7 +11,7 @@ from quantkit.backends import get_backend
 from support import tiny
 from support.tiny_variants import variant_inputs
 
-pytestmark = pytest.mark.filterwarnings("ignore:With no config.json")
+pytestmark = pytest.mark.filterwarnings("ignore:With no config.json", "ignore:No --data")
 
 TEXT = ("mistral", "gpt2", "gpt2-classifier", "bert-all-poolings", "roberta-masked-lm", "mpnet-classifier")
 
@@ -98,6 +98,18 @@ def test_quantized_weights_run_as_their_float_export_does(variant, tmp_path, cli
     actual, original = quantkit.load(small)(**inputs), quantkit.load(folder)(**inputs)
     np.testing.assert_allclose(actual, quantkit.load(tmp_path / "restored")(**inputs), atol=2e-4)
     assert 1e-3 < np.linalg.norm(actual - original) / np.linalg.norm(original) < 0.08
+
+
+def test_a_weight_norm_is_taken_before_smoothing_and_rotation(tmp_path):
+    folder, inputs = (
+        tiny.write_model("wav2vec2", tmp_path / "m", num_conv_pos_embedding_groups=1),
+        variant_inputs("wav2vec2"),
+    )
+    small = quantkit.quantize(folder, tmp_path / "small", smooth=True, rotate=True, activations="float", limit=1)
+    layers = [quantkit.load(model).network.positions for model in (folder, small)]
+    assert len(layers[1].plan.transforms) == 2
+    expected, actual = (layer(inputs["input_values"][:, :640].reshape(2, 64, 10)) for layer in layers)
+    assert np.linalg.norm(actual - expected) < 0.008 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("preset", ["plain", "fast"])

@@ -7,6 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from quantkit import InputError, nn
+from quantkit.backends.specs import AttentionSpec
 
 
 @pytest.fixture
@@ -64,6 +65,14 @@ def test_layers_of_unlike_schemes_run_apart(ops, normal, gated):
     x = normal(3, 32)
     a, b = first(x, backend=ops), second(x, backend=ops)
     np.testing.assert_allclose(nn.Fused([first, second], gated)(x, backend=ops), a * b if gated else np.hstack([a, b]))
+
+
+def test_attention_mixes_values_by_the_softmax_of_earlier_keys(ops, normal):
+    q, k, v = normal(3, 2, 5, 8)
+    weights = np.tril(np.exp(0.3 * q @ k.swapaxes(1, 2)))
+    attention = nn.Attention(AttentionSpec(heads=1, kv_heads=1, head_dim=8, scale=0.3, causal=True))
+    expected = weights / weights.sum(axis=2, keepdims=True) @ v
+    np.testing.assert_allclose(attention(np.dstack([q, k, v]), backend=ops), expected, atol=1e-5)
 
 
 def test_padding_does_not_reach_an_encoder(ops, normal):
