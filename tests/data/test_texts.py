@@ -166,7 +166,7 @@ def test_reading_takes_the_same_memory_for_ten_times_the_data(folders, tmp_path,
         finally:
             tracemalloc.stop()
 
-    assert peak(3000) < 1.2 * peak(300)
+    assert peak(3000) - peak(300) < 200_000  # The file grows by 1.9 MB, and the interpreter's free lists by 0.1.
 
 
 def test_pieces_spell_the_text_though_characters_span_tokens(folders):
