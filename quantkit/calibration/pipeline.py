@@ -25,6 +25,7 @@ from quantkit.calibration.stages import input_groups, stage_count
 from quantkit.calibration.statistics import Moments
 from quantkit.calibration.workshop import Workshop
 from quantkit.checkpoint.format import Quantized
+from quantkit.execution import Threads
 from quantkit.execution.machine import return_free_memory
 from quantkit.quant import InputPlan, Smooth
 from quantkit.quant.settings import Settings
@@ -84,9 +85,8 @@ class _Work:
         return Matrix(self.built.tensors[name], self.built.checkpoint.tensors[name], gain)
 
     def _job(self, matrix: Matrix, settings: Settings, plan: InputPlan, moments: Moments | None = None) -> Job:
-        ops = self.workshop.backend
-        threads = ops.threads if ops.device == "cpu" else 1
-        return Job(matrix, settings, plan, moments, self.workshop.folder, ops.device, threads)
+        workshop = self.workshop
+        return Job(matrix, settings, plan, moments, workshop.folder, workshop.backend.device, workshop.host_threads)
 
     def _blind(self, names: list[str]) -> list[Job]:
         tensors = self.built.tensors
@@ -99,9 +99,12 @@ class _Work:
     def _stage(self, walk: Walk, stage: int, passes: list[list[nn.Weighted]]) -> Iterator[tuple[Job, Quantized]]:
         """One run over the data is enough, save where Hessians need room or ranges follow smoothing."""
         layers = [layer for members in passes for layer in members if layer.path in self.waiting]
-        for layer in layers:  # first, so that a NaN is blamed on the weight that holds it
-            if layer.path not in self.energies:
-                self.energies[layer.path] = self._matrix(layer.path, getattr(layer, "gain", None)).summary().energy
+        unread = {layer.path: getattr(layer, "gain", None) for layer in layers if layer.path not in self.energies}
+        summaries = Threads(self.workshop.reading_threads).map(
+            Matrix.summary, map(self._matrix, unread, unread.values())
+        )
+        # Before anything runs, so that a NaN is blamed on the weight that holds it.
+        self.energies |= {name: summary.energy for name, summary in zip(unread, summaries, strict=True)}
         names = frozenset(layer.path for layer in layers)
         hessians = [self._those("feeds_back", (layer.path for layer in members)) for members in passes]
         unsmoothed = self._static_plans(names - self._those("smooths", names), {})
@@ -115,9 +118,9 @@ class _Work:
                 found.moments |= self._gather(walk, stage, Wanted(hessians[index], hessians[index])).moments
             walk.network.release()
             here = {layer.path for layer in members}
-            for group in [group for group in found.moments if here.issuperset(group)]:
-                moments = found.moments.pop(group)
-                yield from self._round(self._jobs(group, moments, found, smooths, gains))
+            ready = {group: found.moments.pop(group) for group in list(found.moments) if here.issuperset(group)}
+            yield from self._round([job for pair in ready.items() for job in self._jobs(*pair, found, smooths, gains)])
+            for moments in ready.values():
                 moments.products = None  # whoever still holds a job must not keep its Hessian
             if self.workshop.memory is not None:
                 return_free_memory()

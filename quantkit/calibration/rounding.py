@@ -84,7 +84,9 @@ def _stored_scheme(scheme: Scheme, peak: float) -> Scheme:
 class _Rounder:
     def __init__(self, job: Job) -> None:
         self.job, self.matrix, self.settings = job, job.matrix, job.settings
-        self.scheme = _stored_scheme(job.settings.scheme_for(job.matrix.info), job.matrix.summary().peak)
+        self.scheme = job.settings.scheme_for(job.matrix.info)
+        if self.scheme.scale_dtype == "f16":
+            self.scheme = _stored_scheme(self.scheme, job.matrix.summary().peak)
         self.block = self.scheme.block_size if self.scheme.granularity == "block" else None
         self.headroom = job.settings.keeps_headroom(job.matrix.info)
         self.feedback = self._feedback()
@@ -111,6 +113,7 @@ class _Rounder:
         with np.errstate(all="ignore"):
             values = self.job.plan.on_weights(to_device(self.matrix.read(span), self.job.device))
         if not namespace(values).isfinite(values).all():
+            self.matrix.summary()  # refuses a weight that was not finite to begin with
             raise InputError(f"{brief(self.matrix.info.name)} overflows when it is transformed. --exclude this tensor.")
         return namespace(values).ascontiguousarray(values)
 

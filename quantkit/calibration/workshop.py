@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.backends import Backend, get_backend
-from quantkit.execution import Executor, Inline
+from quantkit.execution import Executor, Inline, available_cores
+
+_MOST_THREADS = 16  # each holds a tile, and Python's lock is the limit by then
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,15 @@ class Workshop:
     backend: Backend
     executor: Executor = field(default_factory=Inline)
     memory: int | None = None  # for the whole process
+
+    @property
+    def host_threads(self) -> int:
+        return min(self.backend.threads, _MOST_THREADS)
+
+    @property
+    def reading_threads(self) -> int:
+        """A GPU leaves the host's cores free."""
+        return self.host_threads if self.backend.device == "cpu" else min(available_cores(), _MOST_THREADS)
 
     @property
     def engine(self) -> Engine:

@@ -11,7 +11,8 @@ Document = dict[str, Any]
 
 _CHANNELS = {"granularity": "channel", "scale_dtype": "f32"}
 _BLOCKS = {"granularity": "block", "scale_dtype": "f16"}
-_PLAIN_CONVOLUTIONS = {"rotate": False, "smooth": False, "affine_activations": True}
+# Transforms would cost a convolution much of its speed. GPTQ costs none.
+_FAST_CONVOLUTIONS = {"rotate": False, "smooth": False, "affine_activations": True, "gptq": True}
 _TABLES = ["embedding", "head"]
 
 
@@ -31,7 +32,7 @@ def _fast(bits: int) -> Document:
     if bits == 4:  # sixteen codes cannot span a whole row
         return {**methods, "block_size": 64, "calibration": "mse", "rules": [{"role": "head", **_CHANNELS}]}
     rules = [
-        {"role": "conv", **_PLAIN_CONVOLUTIONS},
+        {"role": "conv", **_FAST_CONVOLUTIONS},
         {"role": ["embedding", "other"], **_BLOCKS},  # no product runs over these, so blocks cost no time
     ]
     return {**_CHANNELS, **methods, "rules": rules}
@@ -46,7 +47,9 @@ def _for_onnx(preset: str, bits: int) -> Document:
     """The graph rotates and smooths as it runs. ONNX Runtime is slower than float on blocks, so int8 is by channel."""
     document = _fast(bits) | {"headroom": True, "smooth": preset != "plain", "gptq": preset == "accurate"}
     if bits == 4:
-        document["rules"].append({"role": "conv", **_CHANNELS, "bits": 8, **_PLAIN_CONVOLUTIONS})
+        document["rules"].append({"role": "conv", **_CHANNELS, "bits": 8, **_FAST_CONVOLUTIONS})
+    if preset == "plain":
+        document["rules"].append({"role": "conv", "gptq": False})
     return document
 
 

@@ -92,8 +92,8 @@ def probe_tokens(network: Architecture) -> int | None:
 
 def usual_batches(built: Built, chosen: Mapping[str, Settings]) -> int:
     pairs = [(built.tensors[name], settings) for name, settings in chosen.items()]
-    if any(settings.feeds_back(tensor) for tensor, settings in pairs):
-        return BATCHES_FOR_HESSIANS
+    if any(settings.feeds_back(tensor) and tensor.role != "conv" for tensor, settings in pairs):
+        return BATCHES_FOR_HESSIANS  # a convolution has a row for each pixel, and so enough in a few images
     if any(settings.is_static(tensor) for tensor, settings in pairs):
         return _BATCHES_FOR_RANGES
     return BATCHES_FOR_VECTORS if any(settings.needs_data(tensor) for tensor, settings in pairs) else 0

@@ -49,6 +49,10 @@ def capacity_for(built: Built, target: str | None) -> Capacity | None:
 
     if reason := CAPACITIES[target].model_obstacle(built):
         raise InputError(f"{built.checkpoint.location.weights}: {reason}. Drop --target, or choose another.")
+    if target == "gguf":
+        from quantkit.export.gguf.writer import check_model
+
+        check_model(built)
     return CAPACITIES[target]
 
 

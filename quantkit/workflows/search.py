@@ -28,6 +28,7 @@ from quantkit.evaluation.tasks import TASKS
 from quantkit.execution import Threads
 from quantkit.quant.recipe import resolve_recipe
 from quantkit.workflows import calibrating
+from quantkit.workflows.calibrating import BATCHES_FOR_HESSIANS
 from quantkit.workflows.cluster import spread
 from quantkit.workflows.evaluate import environment, metric_names
 from quantkit.workflows.mixes import Mix, list_ways, measure_mixes
@@ -38,8 +39,9 @@ from quantkit.workflows.trials import Trial, Trials
 RECIPE_FILE = "recipe.toml"
 _RECIPE_HEADING = "# Found by `quantkit search`. Give it to `quantkit quantize --recipe`.\n"
 # In batches: calibration, tuning, confirmation, and a second confirmation for when the first fails.
-_PARTS = (calibrating.BATCHES_FOR_HESSIANS, 6, 6, 6)
-_PROBING = 3  # times the data that `diagnose` takes
+_PARTS = {"window": (BATCHES_FOR_HESSIANS, 4, 4, 4)}  # a window has hundreds of predictions, and a row has one
+_USUAL_PARTS = (BATCHES_FOR_HESSIANS, 16, 16, 16)
+_PROBING = 2  # times the data that `diagnose` takes
 _FRONTIER_POINTS = 4
 _SIZES = ("size_ratio", "bytes", "bits_per_weight")
 
@@ -115,7 +117,7 @@ def search(
         executor, unit_threads = stack.enter_context(spread(cluster, backend, threads))
         folder = stack.enter_context(atomic.workspace(path.resolve()))
         workshop = calibrating.open_workshop(built, folder, backend, unit_threads, max_memory, executor)
-        shelf = calibrating.read_shelf(built, options, workshop.folder, _PARTS[0])
+        shelf = calibrating.read_shelf(built, options, workshop.folder, BATCHES_FOR_HESSIANS)
         calibration, tuning, *fresh = _split(shelf)
         probing = batches.first(tuning, _PROBING * calibrating.probe_batches(built.network))
         mixes = measure_mixes(
@@ -179,17 +181,18 @@ def _largest_allowed(built: Built, requirements: Sequence[Requirement]) -> float
 def _split(shelf: calibrating.Shelf) -> list[list[Shelved]]:
     """Parts with no sample in common. Data that is short, or all asked for, is shared out in the same proportions."""
     rest = list({sample.digest: sample for sample in shelf.samples}.values())
-    if len(rest) < len(_PARTS):
+    sizes = _PARTS.get(shelf.unit, _USUAL_PARTS)
+    if len(rest) < len(sizes):
         raise InputError(
-            f"A search needs at least {len(_PARTS)} different {shelf.unit}s, to calibrate, tune and confirm apart, and "
+            f"A search needs at least {len(sizes)} different {shelf.unit}s, to calibrate, tune and confirm apart, and "
             f"there are {len(rest)}. Give more --data, a larger --limit or a smaller --window."
         )
-    scale = sum(sample.share for sample in rest) / sum(_PARTS)
-    if scale < 0.5:
+    scale = sum(sample.share for sample in rest) / sum(sizes)
+    if scale < 0.25:
         warn(f"{len(rest)} {shelf.unit}s are few to calibrate, tune and confirm on. More --data gives a surer result.")
     parts = []
-    for index, size in enumerate(_PARTS):
-        spare = rest[: len(rest) - (len(_PARTS) - 1 - index)]
+    for index, size in enumerate(sizes):
+        spare = rest[: len(rest) - (len(sizes) - 1 - index)]
         parts.append(batches.first(spare, size * (min(scale, 1) if shelf.options.limit is None else scale)))
         rest = rest[len(parts[-1]) :]
     return parts
