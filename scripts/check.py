@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from checks import faults, refusals, scale
+from checks import batches, faults, refusals, scale
 
 CHECKS = {
     check.__name__.replace("_", "-"): check
@@ -22,6 +22,7 @@ CHECKS = {
         scale.max_memory,
         scale.more_data,
         faults.kills,
+        batches.batch_kills,
         faults.full_disk,
         faults.interrupts,
         refusals.past_the_limits,

@@ -23,7 +23,7 @@ DIRECTIONS = {
     **dict.fromkeys(("transcript_agreement", "sqnr_db", "weight_sqnr_db"), -1),
 }
 _WEIGHT_NOISE_DB = 0.5  # weights have no interval, and other values under one recipe move their error a little
-_OPTIONS = {"window": "--window", "min_context": "--min-context", "units": "the number of samples (--limit)"}
+_OPTIONS = {"window": "--window", "min_context": "--min-context"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Baseline:
             fault = f"its task is {brief(self.report.task)}, and this model's is {task}"
         elif differing := next((key for key in _OPTIONS if old.get(key) != data.get(key)), None):
             fault = f"{_OPTIONS[differing]} was {brief(old.get(differing))} there, and is {data.get(differing)} here"
+        elif old.get("name") == data.get("name") and old.get("units") != data.get("units"):
+            fault = f"it scored {old.get('units')} samples, and this run would score {data.get('units')} (see --limit)"
         elif old.get("hash") != data.get("hash"):
             fault = f"it scored other data, labels or tokens ({brief(old.get('name'))}) than this run would"
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import logging
+import math
 import pickle
 import threading
 import time
@@ -17,12 +17,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkit.base import progress
-from quantkit.base.errors import InputError, QuantkitError, QuantkitWarning, collecting_warnings, import_extra, warn
+from quantkit.base.errors import InputError, QuantkitError, QuantkitWarning, collecting_warnings, warn
 from quantkit.execution.executors import Result, Unit
+from quantkit.execution.scheduler import scheduler_client
 
-CONNECT_SECONDS = 8
 NO_WORKER_SECONDS = 60
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.25
+_SHORT_SECONDS = 1
 _AHEAD = 4  # results that may wait for an earlier one, for each unit that can be running
 _END = object()
 
@@ -58,11 +59,18 @@ class _Twin:
                 )
 
 
+@dataclass(frozen=True)
+class _Answer:
+    result: bytes
+    warnings: list[str]
+    seconds: float
+
+
 _turn = threading.Lock()
 _kept: dict[str, Callable[[Any], Any]] = {}  # on a worker: the latest work, with the models that it has loaded
 
 
-def _run(token: str, payload: bytes, alone: bool, unit: bytes) -> tuple[bytes, list[str]]:
+def _run(token: str, payload: bytes, alone: bool, unit: bytes) -> _Answer:
     """On a worker. Units and results travel as bytes, so that Dask neither searches nor converts them."""
     with _turn:
         if token not in _kept:
@@ -73,7 +81,8 @@ def _run(token: str, payload: bytes, alone: bool, unit: bytes) -> tuple[bytes, l
         function = _kept[token]
     with _turn if alone else contextlib.nullcontext(), collecting_warnings() as heard:
         warnings.filterwarnings("ignore", category=QuantkitWarning)
-        return pickle.dumps(function(pickle.loads(unit))), heard
+        start = time.monotonic()
+        return _Answer(pickle.dumps(function(pickle.loads(unit))), heard, time.monotonic() - start)
 
 
 def _forget(tokens: list[str]) -> None:
@@ -103,7 +112,6 @@ class Cluster:
 
     def map(self, work: Callable[[Unit], Result], units: Iterable[Unit]) -> Iterator[Result]:
         from cloudpickle import dumps
-        from distributed import wait
 
         token, alone, rest = uuid.uuid4().hex, not inspect.isfunction(work), iter(units)
         self._tokens.append(token)
@@ -111,45 +119,51 @@ class Cluster:
         with self._explained():
             # A task, unlike scattered data, is made again when the worker that holds it dies.
             payload = self._client.submit(bytes, dumps((self._twin, dumps(work))), key=f"quantkit-work-{token}")
-        more = True
+        more, news, looked, depth = True, threading.Event(), -math.inf, 1
         while more or pending:
-            with self._explained():
-                slots = {worker: 1 if alone else threads for worker, threads in self._workers().items()}
+            news.clear()
+            if time.monotonic() - looked >= _POLL_SECONDS:
+                with self._explained():
+                    slots = {worker: 1 if alone else threads for worker, threads in self._workers().items()}
+                looked = time.monotonic()
             busy = Counter(worker for future, worker in pending if not future.done())
             while more and len(pending) < _AHEAD * sum(slots.values()):
                 # Dask would favour the worker that holds the payload, so each unit names its own.
                 worker = min(slots, key=lambda name: busy[name] / slots[name])
-                if busy[worker] >= slots[worker]:
+                if busy[worker] >= depth * slots[worker]:
                     break
-                if (unit := next(rest, _END)) is _END:
-                    more = False
-                    break
-                place = {"workers": [worker], "allow_other_workers": True, "key": f"quantkit-{uuid.uuid4().hex}"}
-                with self._explained():
-                    pending.append((self._client.submit(_run, token, payload, alone, dumps(unit), **place), worker))
-                busy[worker] += 1
+                if more := (unit := next(rest, _END)) is not _END:
+                    pending.append((self._submit(worker, token, payload, alone, dumps(unit)), worker))
+                    pending[-1][0].add_done_callback(lambda _: news.set())
+                    busy[worker] += 1
             if pending and (found := self._result(pending[0][0])):
                 pending.popleft()
-                for message in found[1]:
+                # A second unit in line hides the network's delay from short units, but would idle behind a long one.
+                depth = 2 if found.seconds < _SHORT_SECONDS else 1
+                for message in found.warnings:
                     warn(message)
-                yield pickle.loads(found[0])
-            elif running := [future for future, _ in pending if not future.done()]:
-                with self._explained(), contextlib.suppress(TimeoutError):
-                    wait(running, timeout=10 * _POLL_SECONDS, return_when="FIRST_COMPLETED")
+                yield pickle.loads(found.result)
+            elif pending:
+                news.wait(_POLL_SECONDS)
+
+    def _submit(self, worker: str, *arguments: object) -> Any:
+        with self._explained():
+            key = f"quantkit-{uuid.uuid4().hex}"
+            return self._client.submit(_run, *arguments, key=key, workers=[worker], allow_other_workers=True)
 
     def release(self) -> None:
         """Free the models that the workers hold."""
         with contextlib.suppress(Exception):
-            self._client.run(_forget, self._tokens, on_error="ignore", callback_timeout=CONNECT_SECONDS)
+            self._client.run(_forget, self._tokens, on_error="ignore")
 
-    def _result(self, future: Any) -> tuple[bytes, list[str]] | None:
+    def _result(self, future: Any) -> _Answer | None:
         """None until it is here: a finished result can be lost with its worker, and then Dask makes it again."""
         with self._explained():
             if not future.done():
                 return None
             if future.status != "error":
                 try:
-                    return self._client.gather(future, callback_timeout=NO_WORKER_SECONDS)
+                    return future.result(NO_WORKER_SECONDS)
                 except TimeoutError:
                     return None
             error = future.exception()
@@ -197,32 +211,11 @@ def _finder() -> Callable[[str], bool]:
 @contextlib.contextmanager
 def connect(address: str, identify: Identify) -> Iterator[Cluster]:
     """The cluster of the scheduler at `address`, such as tcp://10.0.0.5:8786."""
-    if not isinstance(address, str) or not address.strip():  # given none, Dask would start a cluster of its own
-        raise InputError("--cluster needs a Dask scheduler's address, such as tcp://10.0.0.5:8786.")
-    distributed = import_extra("distributed", "cluster", "--cluster")
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)  # what it logs with a traceback is raised too, and explained here
-    try:
+    with scheduler_client(address) as client:
+        cluster = Cluster(client, address, identify)
         try:
-            client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-        except (OSError, TimeoutError) as error:
-            raise QuantkitError(
-                f"{address}: no Dask scheduler answered within {CONNECT_SECONDS} s. "
-                "Check the address, or start one with `dask scheduler`."
-            ) from error
-        except (ValueError, TypeError, RuntimeError, OverflowError) as error:
-            raise InputError(f"{address}: not a scheduler's address, such as tcp://10.0.0.5:8786 ({error}).") from error
-        try:
-            cluster = Cluster(client, address, identify)
-            try:
-                yield cluster
-            except Exception:
-                cluster.release()
-                raise
-            cluster.release()  # but not on Ctrl-C, which must not wait
-        finally:
-            with contextlib.suppress(Exception):
-                client.close(timeout=0.5)
-    finally:
-        logger.setLevel(level)
+            yield cluster
+        except Exception:
+            cluster.release()
+            raise
+        cluster.release()  # but not on Ctrl-C, which must not wait

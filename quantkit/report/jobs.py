@@ -5,7 +5,7 @@ from __future__ import annotations
 from quantkit.report import text
 from quantkit.report.text import Document
 
-COLUMNS = ("job", "result", "metric", "value", "95% interval", "size")
+COLUMNS = ("job", "result", "metric", "value", "95% interval", "size", "measured on")
 
 
 def is_batch(document: Document) -> bool:
@@ -26,11 +26,19 @@ def outcome(entry: Document) -> str:
 def row(entry: Document) -> tuple[str, ...]:
     report = entry["report"]
     if report is None:
-        return (entry["name"], outcome(entry).upper(), "", "", "", "")
+        return (entry["name"], outcome(entry).upper(), "", "", "", "", "")
     name = text.main_error(report)
     estimate = report["metrics"][name]
     figures = (text.figure(name, estimate["value"]), text.interval(name, estimate))
-    return (entry["name"], outcome(entry).upper(), name, *figures, text.figure("bytes", report["quantized"]["bytes"]))
+    size = text.figure("bytes", report["quantized"]["bytes"])
+    return (entry["name"], outcome(entry).upper(), name, *figures, size, _basis(report))
+
+
+def _basis(report: Document) -> str:
+    if not text.measured(report):
+        return "accuracy not measured"
+    data = report["data"]
+    return text.counted(data["units"], "synthetic " * bool(data.get("smoke_test")) + data["unit"])
 
 
 def faults(entry: Document) -> list[str]:

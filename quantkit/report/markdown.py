@@ -34,7 +34,8 @@ def prose(sentence: str) -> str:
     """A sentence that may quote a user's text: any word that could be markup is set as code."""
     words = re.findall(rf"(?<!\S)`{_PLAIN_CODE}`[.,]?(?!\S)|\S+", text.visible(sentence))
     kept = re.compile(rf"`{_PLAIN_CODE}`[.,]?")
-    return " ".join(word if _PLAIN_WORD.fullmatch(word) or kept.fullmatch(word) else code(word) for word in words)
+    joined = " ".join(word if _PLAIN_WORD.fullmatch(word) or kept.fullmatch(word) else code(word) for word in words)
+    return re.sub(r"^(\d+)([.)])(?!\S)", r"\1\\\2", joined)  # or it would start a list
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:

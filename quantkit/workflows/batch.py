@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -56,7 +57,11 @@ def _contained(step: Callable[..., Result], *arguments: Any) -> Result | _Failur
     try:
         return step(*arguments)
     except Exception as error:
-        return _Failure(*explain(error))
+        message, status = explain(error)
+        if "--debug" in message:  # which could not show it, since the batch goes on
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            message = f"{type(error).__name__}: {error} (a fault in quantkit, at {frame.filename}:{frame.lineno})"
+        return _Failure(message, status)
 
 
 def batch(

@@ -8,6 +8,7 @@ import pytest
 
 import quantkit
 from quantkit.workflows import job_runs
+from quantkit.workflows.jobs import read_jobs
 from support.files import contents, edit_tensors
 from support.reports import valid
 from support.tiny import write_model
@@ -142,6 +143,17 @@ def test_a_failing_job_stops_no_other_and_the_worst_status_wins(cli, jobs, tmp_p
     assert outcome.err.index("no.txt") < outcome.err.index("no metric 'wer'") < outcome.err.index("Running")
 
 
+def test_an_unforeseen_fault_is_one_jobs_too(cli, jobs, monkeypatch):
+    real = job_runs.measure
+    monkeypatch.setattr(
+        job_runs, "measure", lambda pair, options, *rest: 1 / 0 if options.data else real(pair, options, *rest)
+    )
+    outcome = cli("batch", jobs)
+    assert outcome.status == 3
+    assert "ERROR lm: ZeroDivisionError" in outcome.out
+    assert "1 passed, 1 could not run" in outcome.out
+
+
 def test_a_job_can_have_a_baseline_and_never_overwrites_it(cli, jobs):
     cli("batch", "jobs/lm.toml")
     shutil.copy("quantkit-batch/lm/report.json", jobs / "old.json")
@@ -168,3 +180,8 @@ def test_a_stop_at_any_write_leaves_whole_files_and_resumes(cli, jobs, steps, mo
         steps.clear()
         assert (cli("batch", "jobs/lm.toml", "-o", f"out{allowed}").status, steps) == (0, BOTH[allowed:])
         assert contents(Path(f"out{allowed}")) == contents(Path("whole"))
+
+
+def test_the_projects_own_jobs_are_well_formed_and_have_budgets():
+    runs = read_jobs(Path(__file__).parents[2] / "models")
+    assert all(run.require and run.data.data is None and isinstance(run.model, str) for run in runs)

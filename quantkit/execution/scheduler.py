@@ -1,0 +1,56 @@
+"""Reaching a Dask scheduler, or saying in good time that there is none."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from quantkit.base.errors import InputError, QuantkitError, import_extra
+
+CONNECT_SECONDS = 8.0
+_EXAMPLE = "tcp://10.0.0.5:8786"
+
+
+@contextlib.contextmanager
+def scheduler_client(address: str) -> Iterator[Any]:
+    if not isinstance(address, str) or not address.strip():  # given none, Dask would start a cluster of its own
+        raise InputError(f"--cluster needs a Dask scheduler's address, such as {_EXAMPLE}.")
+    distributed = import_extra("distributed", "cluster", "--cluster")
+    logger = logging.getLogger("distributed")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL + 1)  # what it logs with a traceback is raised too, and explained by us
+    try:
+        client = _connected(distributed.Client, address)
+        try:
+            yield client
+        finally:
+            with contextlib.suppress(Exception):
+                client.close(timeout=0.5)
+    finally:
+        logger.setLevel(level)
+
+
+def _connected(client_class: Any, address: str) -> Any:
+    """On a thread of its own, since Dask's timeout does not cover a port that accepts and then says nothing."""
+    outcome: Future[Any] = Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(client_class(address, timeout=CONNECT_SECONDS, set_as_default=False))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    try:
+        return outcome.result(1.05 * CONNECT_SECONDS)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"{address}: not a scheduler's address, such as {_EXAMPLE} ({error}).") from error
+    except Exception as error:
+        raise QuantkitError(
+            f"{address}: no Dask scheduler answered within {CONNECT_SECONDS:g} s. "
+            "Check the address, or start one with `dask scheduler`."
+        ) from error

@@ -1,0 +1,157 @@
+import contextlib
+import itertools
+import os
+import socket
+import warnings
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import quantkit
+from quantkit.backends.native import kernel_sets
+from quantkit.base import progress
+from quantkit.base.errors import collecting_warnings, warn
+from quantkit.execution.cluster import connect
+from quantkit.workflows.cluster import spread
+from support.cluster import loopback
+from support.files import contents, edit_tensors, shard
+from support.reports import valid
+from support.tiny import write_model
+
+pytest.importorskip("distributed")
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with loopback(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shard(write_model("llama", tmp_path / "lm", num_hidden_layers=2))
+    running.grow(2)
+    return running
+
+
+class Killer:
+    """Listens to progress, and kills a worker at the first sign of the work that starts with `label`."""
+
+    def __init__(self, cluster, label):
+        self.cluster, self.label = cluster, label
+
+    def note(self, message):
+        if message.startswith(self.label) and len(self.cluster.workers) == 2:
+            self.cluster.kill_worker()
+
+    def track(self, label, total):
+        return contextlib.nullcontext(lambda amount: self.note(label))
+
+
+@contextlib.contextmanager
+def killing(cluster, label):
+    with progress.listening(Killer(cluster, label)), warnings.catch_warnings():
+        warnings.simplefilter("ignore", quantkit.QuantkitWarning)
+        yield
+    assert len(cluster.workers) == 1
+
+
+def figures(report):
+    return {key: value for key, value in report.items() if key != "environment"}
+
+
+def test_units_reach_both_workers_in_order_and_the_work_is_loaded_once_on_each(cluster):
+    def work(calls, unit):
+        warn("Heard on a worker.")
+        return unit, os.getpid(), next(calls)
+
+    with spread(cluster.address) as (executor, _), collecting_warnings() as heard, pytest.warns(UserWarning):
+        results = list(executor.map(partial(work, itertools.count()), range(12)))
+    assert [unit for unit, _, _ in results] == list(range(12))
+    assert heard == ["Heard on a worker."]
+    for worker in cluster.workers:
+        calls = sorted(call for _, process, call in results if process == worker.pid)
+        assert calls == list(range(len(calls))) != []
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert-embeddings"])
+def test_the_commands_give_the_bytes_and_figures_of_one_machine(cli, cluster, kind):
+    write_model(kind, "float")
+    quantizing = ("quantize", "float", "--preset", "fast", "--limit", 3)
+    assert (
+        cli(*quantizing, "-o", "one").status == cli(*quantizing, "-o", "many", "--cluster", cluster.address).status == 0
+    )
+    assert contents(Path("many")) == contents(Path("one"))
+    measuring = ("eval", "one", "--limit", 6, "--batch-size", 2, "--no-cache", "--json")
+    report = valid(cli(*measuring, "--cluster", cluster.address).json)
+    assert report["environment"]["workers"] == 2
+    assert figures(report) == figures(cli(*measuring).json)
+
+
+def test_bad_input_on_a_worker_is_the_same_refusal(cli, cluster):
+    edit_tensors(write_model("llama", "nan"), lambda tensors: tensors["model.embed_tokens.weight"].fill(float("nan")))
+    assert cli("quantize", "nan", "--cluster", cluster.address).refused("embed_tokens", "NaN")
+    assert sorted(path.name for path in Path().iterdir()) == ["lm", "nan"]
+
+
+@pytest.mark.parametrize(
+    ("label", "options"), [("Quantizing", {}), ("Calibrating", {"preset": "accurate", "limit": 40, "window": 64})]
+)
+def test_a_worker_killed_while_quantizing_changes_no_byte(cluster, label, options):
+    with killing(cluster, label):
+        many = quantkit.quantize("lm", "many", cluster=cluster.address, **options)
+    assert contents(many) == contents(quantkit.quantize("lm", "one", **options))
+
+
+def test_a_worker_killed_while_evaluating_changes_no_figure(cluster):
+    model, options = quantkit.quantize("lm"), {"window": 64, "limit": 24, "batch_size": 2, "cache": False}
+    with killing(cluster, "Evaluating"):
+        report = quantkit.evaluate(model, cluster=cluster.address, **options)
+    assert figures(report.to_dict()) == figures(quantkit.evaluate(model, **options).to_dict())
+
+
+def test_a_worker_killed_in_a_batch_changes_no_job(cluster):
+    for size in (16, 32, 48, 64):
+        Path(f"b{size}.toml").write_text(f'model = "lm"\nwindow = 32\nlimit = 8\nrecipe = {{ block_size = {size} }}')
+    with killing(cluster, "[1/4]"):
+        many = quantkit.batch(".", "many", cluster=cluster.address)
+    assert many.passed
+    for there, here in zip(many.jobs, quantkit.batch(".", "one", cache=False).jobs, strict=True):
+        assert contents(Path(there["output"])) == contents(Path(here["output"]))
+        assert figures(there["report"]) == figures(here["report"])
+
+
+def test_a_worker_of_another_kernel_set_or_version_is_refused(cli, cluster, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("quantkit.workflows.cluster.__version__", "0.0.0")
+        assert cli("quantize", "lm", "--cluster", cluster.address).refused("tcp://127.0.0.1", "version", "0.0.0")
+    if len(kernel_sets()) > 1 and "QUANTKIT_ISA" not in os.environ:
+        monkeypatch.setenv("QUANTKIT_ISA", "portable")
+        assert cli("quantize", "lm", "--cluster", cluster.address).refused("kernel set", "portable")
+    assert not Path("lm-int8").exists()
+
+
+def test_a_worker_that_differs_only_after_the_start_is_refused_too(cluster, tmp_path):
+    version = tmp_path / "version"
+    version.write_text("1")
+    with connect(cluster.address, lambda: {"version": version.read_text()}) as executor:
+        version.write_text("2")
+        with pytest.raises(quantkit.InputError, match="its version is 2"):
+            list(executor.map(abs, [1]))
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_a_scheduler_that_does_not_answer_is_a_clear_error(cli, monkeypatch, listening):
+    monkeypatch.setattr("quantkit.execution.scheduler.CONNECT_SECONDS", 0.3)
+    write_model("llama", "lm")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        if listening:
+            silent.listen()
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        outcome = cli("quantize", "lm", "--cluster", address)
+    assert outcome.status == 3
+    assert outcome.err.startswith(f"error: {address}: no Dask scheduler answered")
+    assert outcome.err.count("\n") == 1
