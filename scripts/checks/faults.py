@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import random
 import resource
+import shutil
 import signal
 import subprocess
 from collections import Counter
@@ -55,6 +57,14 @@ def _start_up() -> float:
     return run("--version").seconds
 
 
+def _loads_in_part(left: Path, old: dict[str, str], new: dict[str, str]) -> bool:
+    """What a kill leaves in the hidden workspace must have whole weights, or not load."""
+    found = _state(left)
+    if all(found.get(name) in (old[name], new[name]) for name in new if name != "quantkit.json"):
+        return False
+    return left.read_bytes()[:4] == b"GGUF" if left.is_file() else run("inspect", left, expect=None).status == 0
+
+
 def kills(work: Path) -> Iterator[Finding]:
     moments, start_up = random.Random(0), _start_up()
     for case in _replacements(work):
@@ -66,10 +76,7 @@ def kills(work: Path) -> Iterator[Finding]:
             signalled(case.new, moments.uniform(start_up, 1.1 * seconds), signal.SIGKILL)
             found = _state(case.output)
             seen["old" if found == old else "new" if found == new else "damaged"] += 1
-            # What a kill leaves in the hidden workspace is a whole output, or does not load.
-            for left in case.output.parent.glob(".*/new"):
-                whole = all(_state(left).get(name) in (old[name], new[name]) for name in new if name != "quantkit.json")
-                seen["damaged"] += not whole and run("inspect", left, expect=None).status == 0
+            seen["damaged"] += sum(_loads_in_part(left, old, new) for left in case.output.parent.glob(".*/new*"))
             if found != old:
                 run(*case.old)
         run(*case.new)
@@ -79,6 +86,27 @@ def kills(work: Path) -> Iterator[Finding]:
             f"{seen['old']} old, {seen['new']} new, {seen['damaged']} damaged",
             clean and not seen["damaged"],
         )
+
+
+def killed_batches(work: Path) -> Iterator[Finding]:
+    moments, start_up, output = random.Random(0), _start_up(), work / "out"
+    seeded_llama(work / "model", 256, 4)
+    (work / "job.toml").write_text('model = "model"\npresets = ["plain", "fast"]\nlimit = 1\n[calibrate]\nlimit = 1\n')
+    command = ["batch", work / "job.toml", "-o", output, "--no-cache", "--json"]
+    first = run(*command)
+    kept = [*output.glob("*/model"), *output.glob("*/report.json")]
+    whole, damaged = [_state(path) for path in kept], 0
+    for index in range(MOMENTS):
+        if index % 2:  # by turns from nothing, and over what is there
+            shutil.rmtree(output, ignore_errors=True)
+        signalled([*command, "--force"], moments.uniform(start_up, first.seconds), signal.SIGKILL)
+        damaged += sum(path.exists() and _state(path) != state for path, state in zip(kept, whole, strict=True))
+    reports = [[job["report"] for job in json.loads(ran.out)["jobs"]] for ran in (first, run(*command))]
+    yield Finding(
+        f"batch, killed {MOMENTS} times: models and reports whole, and a rerun gives the same figures",
+        f"{damaged} damaged of {len(kept)} outputs, {'the same' if reports[0] == reports[1] else 'other'} figures",
+        len(kept) == 4 and not damaged and reports[0] == reports[1],
+    )
 
 
 def full_disk(work: Path) -> Iterator[Finding]:
