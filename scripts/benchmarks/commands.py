@@ -1,0 +1,51 @@
+"""`quantize` and `eval` as whole processes, beside llama.cpp's programs for the same jobs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import quantkit
+from benchmarks.harness import Setup, Table, interleave, run, timed
+from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.subject import Subject
+
+WINDOWS = 8
+
+
+def tables(setup: Setup) -> Iterator[Table]:
+    subject, llama = Subject.of(setup), LlamaCpp.of(setup)
+    original, halves, small = (llama.file(subject.folder, subject.kept, kind) for kind in ("F32", "BF16", "Q8_0"))
+    text = setup.text or Path(quantkit.__file__).parent / "data" / "builtin" / "calibration.txt"
+    scoring = ("eval", subject.path("plain"), "--data", text, "--limit", WINDOWS, "--min-context", 256)
+    with tempfile.TemporaryDirectory(dir=setup.work) as name:
+        scratch = Path(name)
+        env = os.environ | {"QUANTKIT_CACHE": str(scratch / "cache")}
+
+        def command(*words: object) -> None:
+            run(sys.executable, "-P", "-m", "quantkit", *words, "--threads", setup.threads, "--quiet", env=env)
+
+        writing = {
+            "theirs": timed(lambda: llama.quantize(halves, scratch / "Q8_0.gguf", "Q8_0")),
+            "ours": timed(lambda: command("quantize", subject.folder, "-o", scratch / "int8", "--force")),
+        }
+        evaluating = {
+            "theirs": timed(lambda: llama.compare(original, small, text, WINDOWS, scratch / "logits")),
+            "cold": timed(lambda: command(*scoring, "--backend", "native", "--no-cache")),
+            "warm": timed(lambda: command(*scoring, "--backend", "native")),
+        }
+        written = interleave(writing, setup.repeats)
+        evaluating["warm"]()
+        scored = interleave(evaluating, setup.repeats, warm_up=False)
+    rows = {
+        "`quantize`, beside `llama-quantize` from bf16": (written["ours"], written["theirs"]),
+        f"`eval` of {WINDOWS} windows, beside two runs of `llama-perplexity`": (scored["cold"], scored["theirs"]),
+        "the same, with the float run cached": (scored["warm"], scored["theirs"]),
+    }
+    yield Table(
+        ("seconds", "quantkit", "llama.cpp", "share of its time"),
+        [(what, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.0%}") for what, (ours, theirs) in rows.items()],
+    )

@@ -1,0 +1,66 @@
+"""A prompt and decoding, beside llama.cpp and CTranslate2."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.harness import Setup, Table, Trial, figure, interleave, made, run, timed, times
+from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.subject import Subject, decode_trial, prompt_trial
+
+PROMPT, NEW = 512, 128
+PEERS = {"float": "F32", "plain": "Q8_0", "fast": "Q8_0", "int4": "Q4_0"}
+
+
+def ctranslate2_prompt(subject: Subject, threads: int) -> Trial:
+    import ctranslate2
+
+    def convert(folder: Path) -> None:
+        options = ("--model", subject.folder, "--quantization", "int8", "--output_dir", folder, "--force")
+        run(sys.executable, "-P", "-m", "ctranslate2.converters.transformers", *options)
+
+    folder = made(subject.kept / "ctranslate2", convert)
+    generator = ctranslate2.Generator(str(folder), compute_type="int8", intra_threads=threads)
+    tokens = json.loads((folder / "vocabulary.json").read_text(encoding="utf-8"))[100 : 100 + PROMPT]
+    return timed(lambda: generator.generate_batch([tokens], max_length=1, include_prompt_in_result=False))
+
+
+def tables(setup: Setup) -> Iterator[Table]:
+    subject, llama, limits = Subject.of(setup), LlamaCpp.of(setup), setup.limits
+    prompts, decodes = {}, {}
+    for form, kind in PEERS.items():
+        model, file = subject.load(form, setup.threads), llama.file(subject.folder, subject.kept, kind)
+        prompts |= {kind: llama.trial(file, PROMPT, 0), form: prompt_trial(model, PROMPT)}
+        decodes |= {kind: llama.trial(file, 0, NEW), form: decode_trial(model, NEW)}
+        model.generate([[0] * PROMPT], 2)  # packs the weights
+    # It cannot be held to an instruction set as a whole: its int8 products are another library's.
+    if setup.isa != "avx2" and importlib.util.find_spec("ctranslate2"):
+        prompts["CTranslate2"] = ctranslate2_prompt(subject, setup.threads)
+        prompts["CTranslate2"]()
+    prompt, decode = (interleave(trials, setup.repeats, warm_up=False) for trials in (prompts, decodes))
+
+    linear, attention = subject.operations(PROMPT)
+    columns = ("quantkit", "peer", "ratio", "of the limit")
+    table = Table(
+        ("tokens/s", "peer", f"prompt of {PROMPT}: quantkit", *columns[1:], f"decode of {NEW}: quantkit", *columns[1:])
+    )
+    for form, kind in PEERS.items():
+        peak = limits.float_operations if form == "float" else limits.int8_operations
+        size = sum(file.stat().st_size for file in subject.path(form).glob("*.safetensors"))
+        least_prompt, least_decode = linear / peak + attention / limits.float_operations, NEW * size / limits.bytes_read
+        cells = _cells(PROMPT, prompt[form], prompt[kind], least_prompt) + _cells(
+            NEW, decode[form], decode[kind], least_decode
+        )
+        table.rows.append((form, f"llama.cpp {kind}", *cells))
+        if form == "fast" and "CTranslate2" in prompt:
+            cells = _cells(PROMPT, prompt[form], prompt["CTranslate2"], least_prompt)
+            table.rows.append((form, "CTranslate2 int8", *cells, *[""] * len(cells)))
+    yield table
+
+
+def _cells(tokens: int, ours: float, theirs: float, least: float) -> list[str]:
+    return [figure(tokens / ours), figure(tokens / theirs), times(theirs / ours), f"{least / ours:.0%}"]

@@ -1,0 +1,26 @@
+"""Speed by the number of threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from benchmarks.harness import Setup, Table, figure, interleave, times
+from benchmarks.subject import Subject, decode_trial, prompt_trial
+from quantkit.execution.machine import available_cores
+
+PROMPT, NEW = 512, 64
+
+
+def tables(setup: Setup) -> Iterator[Table]:
+    subject = Subject.of(setup)
+    counts = [count for count in (1, 2, 4, 8, 16, 32, 64) if count <= available_cores()]
+    if len(counts) < 3:
+        return
+    table = Table(("tokens/s on threads", *map(str, counts), f"{counts[-1]} over 2"))
+    for form in ("plain", "fast"):
+        models = {count: subject.load(form, count) for count in counts}
+        for what, trial, tokens in (("prompt", prompt_trial, PROMPT), ("decode", decode_trial, NEW)):
+            seconds = interleave({count: trial(model, tokens) for count, model in models.items()}, setup.repeats)
+            speeds = (figure(tokens / seconds[count]) for count in counts)
+            table.rows.append((f"{form}, {what} of {tokens}", *speeds, times(seconds[2] / seconds[counts[-1]])))
+    yield table

@@ -1,0 +1,80 @@
+"""Other widths, few rows and long prompts, where a kernel tuned to one model would fall off."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Setup, Table, Trial, figure, interleave, timed
+from benchmarks.subject import Subject, prompt_trial
+from quantkit.backends import Backend, get_backend
+from quantkit.backends.specs import LinearSpec
+from quantkit.quant import InputPlan, QTensor, Rotate, Scheme, Smooth
+from quantkit.quant.arrays import BFLOAT16
+
+WIDTHS, ROWS, PROMPTS = (576, 960, 2048, 4096), (1, 2, 3, 4, 5, 8, 13, 16, 32, 512), (128, 512, 4096)
+SCHEMES = {"plain": Scheme(scale_dtype="f16"), "fast": Scheme("channel"), "int4": Scheme(bits=4, scale_dtype="f16")}
+WEIGHTS = 2**27  # in the layers that a trial runs, so that no cache holds them
+
+
+def layer(form: str, width: int) -> LinearSpec:
+    """Three times as many outputs as inputs."""
+    weight = np.random.default_rng(0).standard_normal((192, width), np.float32)
+    rows = np.arange(3 * width) % len(weight)
+    if form == "float":
+        return LinearSpec(weight.astype(BFLOAT16)[rows])
+    transforms = (Smooth(np.ones(width, np.float32)), Rotate(64)) if form == "fast" else ()
+    return LinearSpec(QTensor.quantize(weight, SCHEMES[form]).take(rows, 0), plan=InputPlan("dynamic", transforms))
+
+
+def product_trial(ops: Backend, layers: list[Any], width: int, rows: int) -> Trial:
+    """The seconds for each layer. Many rows take long enough over a few of them."""
+    x = np.random.default_rng(0).standard_normal((rows, width), np.float32)
+    count, turns = max(1, len(layers) * 16 // max(rows, 16)), itertools.cycle(layers)
+    seconds = timed(lambda: [ops.linear(x, packed).shape for packed in itertools.islice(turns, count)])
+    return lambda: seconds() / count
+
+
+def products(setup: Setup) -> Table:
+    ops, limits = get_backend("native", setup.threads), setup.limits
+    table = Table(("GOP/s (of the limit) by rows", *map(str, ROWS)))
+    for form, width in itertools.product(("float", *SCHEMES), WIDTHS):
+        spec, weights = layer(form, width), 3 * width * width
+        layers = [ops.pack_linear(spec) for _ in range(max(2, WEIGHTS // weights))]
+        trial = partial(product_trial, ops, layers, width)
+        seconds = interleave({rows: trial(rows) for rows in ROWS}, setup.repeats, warm_up=False)
+        size = weights * {"float": 2, "plain": 34 / 32, "fast": 1, "int4": 18 / 32}[form]
+        peak = limits.float_operations if form == "float" else limits.int8_operations
+        least = {rows: max(2 * rows * weights / peak, size / limits.bytes_read) for rows in ROWS}
+        cells = (
+            f"{2 * rows * weights / seconds[rows] / 1e9:,.0f} ({least[rows] / seconds[rows]:.0%})" for rows in ROWS
+        )
+        table.rows.append((f"{form}, {width} to {3 * width}", *cells))
+    return table
+
+
+def prompts(setup: Setup) -> Table:
+    subject, limits = Subject.of(setup), setup.limits
+    model = subject.load("plain", setup.threads)
+    lengths = [tokens for tokens in PROMPTS if tokens <= (model.network.traits.max_tokens or tokens)]
+    prompt_trial(model, 1)()
+    seconds = interleave(
+        {tokens: prompt_trial(model, tokens) for tokens in lengths}, min(setup.repeats, 3), warm_up=False
+    )
+    cells = []
+    for tokens in lengths:
+        linear, attention = subject.operations(tokens)
+        least = linear / limits.int8_operations + attention / limits.float_operations
+        cells.append(f"{figure(tokens / seconds[tokens])} ({least / seconds[tokens]:.0%})")
+    return Table(
+        ("tokens/s (of the limit) by prompt length", *(f"{tokens:,}" for tokens in lengths)), [("plain", *cells)]
+    )
+
+
+def tables(setup: Setup) -> Iterator[Table]:
+    yield products(setup)
+    yield prompts(setup)
