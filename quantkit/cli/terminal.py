@@ -81,8 +81,14 @@ class _Lines:
 
     def __init__(self) -> None:
         self._spoke = time.monotonic()
+        self._noted: set[str] = set()
 
     def note(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self._say(message)
+
+    def _say(self, message: str) -> None:
         self._spoke = time.monotonic()
         say(message)
 
@@ -101,14 +107,14 @@ class _Lines:
                 return
             due = elapsed + _LINE_SECONDS
             if total and done < total:
-                self.note(f"{label}: {done / total:.0%}, about {_duration(elapsed * (total - done) / done)} left")
+                self._say(f"{label}: {done / total:.0%}, about {_duration(elapsed * (total - done) / done)} left")
             else:
-                self.note(f"{label}: {done:,.0f} done in {_duration(elapsed)}")
+                self._say(f"{label}: {done:,.0f} done in {_duration(elapsed)}")
 
         def break_silence() -> None:  # for which CI systems cancel a job
             while not ended.wait(_SILENT_SECONDS / 4):
                 if time.monotonic() - self._spoke >= _SILENT_SECONDS:
-                    self.note(f"{label}: still at work after {_duration(time.monotonic() - start)}")
+                    self._say(f"{label}: still at work after {_duration(time.monotonic() - start)}")
 
         threading.Thread(target=break_silence, daemon=True).start()
         try:

@@ -107,8 +107,10 @@ def batch(
                 else:
                     waiting.append(plan)
                 advance(1)
-        for plan, result in zip(waiting, _results(work, waiting, executor), strict=True):
-            settle(plan.run, result if isinstance(result, _Failure) else _contained(_judged, plan, result, work, False))
+        with progress.track("Running the jobs", len(waiting)) as advance:
+            for plan, result in zip(waiting, _results(work, waiting, executor), strict=True):
+                settle(plan.run, _contained(_judged, plan, result, work, False))
+                advance(1)
     outcome = BatchReport([entries[run.name] for run in runs])
     files.write_reports(outcome.to_dict(), paths)
     return outcome
@@ -131,7 +133,9 @@ def _results(work: Work, plans: list[Plan], executor: Executor | None) -> Iterat
             yield _Failure(str(error), OTHER_FAILURE)
 
 
-def _judged(plan: Plan, measured: Report, work: Work, reused: bool) -> dict[str, Any]:
+def _judged(plan: Plan, measured: Report | _Failure, work: Work, reused: bool) -> dict[str, Any] | _Failure:
+    if isinstance(measured, _Failure):
+        return measured
     report = judged(measured, plan.run.require, plan.baseline)
     document = report.to_dict()
     files.write_reports(document, [plan.report])

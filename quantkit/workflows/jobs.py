@@ -194,7 +194,7 @@ def _place(folder: Path, table: Table, key: str) -> str | Path | None:
     name, path = _text(table, key), _path(folder, table, key)
     if name is None or path is None:
         return None
-    local = any(map(os.path.exists, (path, name, *([path.parent] if "/" in name else []))))
+    local = any(map(os.path.exists, (path, Path(name), path.parent if "/" in name else path)))
     return (
         name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not (local or name.endswith(".safetensors")) else path
     )
@@ -206,11 +206,17 @@ def _data_options(folder: Path, table: Table) -> DataOptions:
         if whole := re.fullmatch(r"\s*([0-9]{1,18})(\.0)?\s*", str(options.get(key))):
             options[key] = int(whole[1])
     options["data"] = _path(folder, table, "data")
-    if isinstance(options.get("labels"), list):
-        options["labels"] = ",".join(map(str, options["labels"]))
-    elif (file := _path(folder, table, "labels")) and (os.path.exists(file) or "," not in table["labels"]):  # noqa: PTH110
-        options["labels"] = file
+    options["labels"] = _labels(folder, table)
     try:
         return DataOptions(**options)
     except InputError as error:  # which names the flag
         raise InputError(re.sub(r"^--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))) from None
+
+
+def _labels(folder: Path, table: Table) -> str | Path | None:
+    """As `--labels` takes them: a file, a list with commas, or pairs such as pos=POSITIVE."""
+    given = table.get("labels")
+    if isinstance(given, list | dict):
+        return ",".join(f"{item}={given[item]}" if isinstance(given, dict) else str(item) for item in given)
+    file = _path(folder, table, "labels")
+    return given if file and re.search("[,=]", str(given)) and not os.path.exists(file) else file  # noqa: PTH110

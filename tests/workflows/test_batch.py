@@ -8,11 +8,11 @@ import pytest
 
 import quantkit
 from quantkit.workflows import job_runs
-from quantkit.workflows.jobs import read_jobs
 from support.files import contents, edit_tensors
 from support.reports import valid
 from support.tiny import write_model
 
+MODELS = Path(__file__).parents[2] / "models"
 LM = 'model = "../lm"\ndata = "text.txt"\nwindow = 32\nlimit = 6\nrequire = ["kl<=0.5"]\n'
 TEXT = "The cat and the dog went over the hill, and nobody saw where they went after that. " * 20
 
@@ -182,6 +182,13 @@ def test_a_stop_at_any_write_leaves_whole_files_and_resumes(cli, jobs, steps, mo
         assert contents(Path(f"out{allowed}")) == contents(Path("whole"))
 
 
-def test_the_projects_own_jobs_are_well_formed_and_have_budgets():
-    runs = read_jobs(Path(__file__).parents[2] / "models")
-    assert all(run.require and run.data.data is None and isinstance(run.model, str) for run in runs)
+@pytest.mark.hub
+def test_the_budgets_of_four_public_models_hold(cli):
+    names = (
+        "SmolLM2-135M-Instruct",
+        "all-MiniLM-L6-v2",
+        "distilbert-base-uncased-finetuned-sst-2-english",
+        "resnet18.a1_in1k",
+    )
+    outcome = cli("batch", *(MODELS / f"{name}.toml" for name in names), "--no-keep-models")
+    assert outcome.status == 0, outcome.out

@@ -61,6 +61,12 @@ def test_a_job_reads_the_same_however_it_was_saved(job, text, saving):
     assert read_jobs(job(text, **saving)) == read_jobs(job())
 
 
+def test_labels_are_a_file_a_list_or_a_mapping(job, tmp_path):
+    written = ('"names.txt"', '"a,b"', '["a", "b"]', '"pos=GOOD"', '{ pos = "GOOD", 0 = 1 }')
+    found = [read_jobs(job(f"{JOB}labels = {text}"))[0].data.labels for text in written]
+    assert found == [tmp_path / "names.txt", "a,b", "a,b", "pos=GOOD", "pos=GOOD,0=1"]
+
+
 def test_variants_add_to_the_jobs_requirements(job):
     job("bits = 4", "narrow.toml")
     variants = '[[variants]]\npreset = "plain"\n[[variants]]\nrecipe = "narrow.toml"\nrequire = ["kl<=0.1"]'
