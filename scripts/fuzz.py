@@ -67,7 +67,9 @@ def _attempt(target: Target, path: Path, data: bytes) -> BaseException | None:
 
 
 def _place(error: BaseException | None) -> str:
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error and error.__traceback__)]
+    frames = [
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__ if error else None)
+    ]
     return f"{type(error).__name__} {[frame for frame in frames if 'quantkit' in frame[0]][-2:]}"
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -97,15 +99,34 @@ def _walk(folder: Path, suffixes: tuple[str, ...], passed_over: Counter[str]) ->
                 passed_over[path.suffix.lower() or "."] += 1
 
 
-def listed_file(name: object, table: Path, where: str) -> Path:
-    """A file that a table names, relative to the table; perhaps as Windows spells it, with backslashes and any case."""
-    name = name.get("path") if isinstance(name, dict) else name
-    if isinstance(name, str) and len(name) < 4096 and "\0" not in name:
-        for spelling in (name, name.strip().replace("\\", "/")):
-            if os.path.isfile(table.parent / spelling):  # noqa: PTH113 (Path.is_file raises on a name too long)
-                return table.parent / spelling
-        path = table.parent / spelling
-        siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []  # noqa: PTH112, PTH208
-        if len(alike := [other for other in siblings if other.casefold() == path.name.casefold()]) == 1:
-            return path.parent / alike[0]
-    raise InputError(f"{where}: there is no file {brief(name)}. Paths are relative to the table's folder.")
+class ListedFiles:
+    """The files that a table names, relative to itself; perhaps as Windows or macOS spells them."""
+
+    def __init__(self, table: Path) -> None:
+        self._root = table.parent
+        self._folders: dict[Path, dict[str, list[str]]] = {}
+
+    def find(self, name: object, where: str) -> Path:
+        name = name.get("path") if isinstance(name, dict) else name
+        if isinstance(name, str) and len(name) < 4096 and "\0" not in name:
+            if os.path.isfile(self._root / name):  # noqa: PTH113 (Path.is_file raises on a name too long)
+                return self._root / name
+            path = self._root
+            for part in Path(name.strip().replace("\\", "/")).parts:
+                alike = self._entries(path).get(_loosely(part), [])
+                path /= alike[0] if len(alike) == 1 else part
+            if os.path.isfile(path):  # noqa: PTH113
+                return path
+        raise InputError(f"{where}: there is no file {brief(name)}. Paths are relative to the table's folder.")
+
+    def _entries(self, folder: Path) -> dict[str, list[str]]:
+        if folder not in self._folders:
+            entries = self._folders[folder] = {}
+            with contextlib.suppress(OSError, ValueError):
+                for path in folder.iterdir():
+                    entries.setdefault(_loosely(path.name), []).append(path.name)
+        return self._folders[folder]
+
+
+def _loosely(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()

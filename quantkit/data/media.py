@@ -12,7 +12,7 @@ import xxhash
 from quantkit.architectures.traits import Traits
 from quantkit.data import audio, images
 from quantkit.data.columns import Columns, Record, declined
-from quantkit.data.folders import list_folder, listed_file
+from quantkit.data.folders import ListedFiles, list_folder
 from quantkit.data.labels import Classes, counted, label_parser
 from quantkit.data.options import DataOptions
 from quantkit.data.samples import Inputs, Sample
@@ -64,8 +64,9 @@ def open_media(folder: Path, traits: Traits, options: DataOptions, split: str) -
         records, labelled, count = layout.records, "label" in layout.columns, estimate_lines(path) - layout.table.named
 
     def read(tally: Tally) -> Generator[Sample, None, None]:
+        listed = ListedFiles(path)
         for record in records(tally):
-            file = record.main if isinstance(record.main, Path) else listed_file(record.main, path, record.where)
+            file = record.main if isinstance(record.main, Path) else listed.find(record.main, record.where)
             label = counted(parse_label(record.label, record.where), tally) if labelled else None
             inputs = medium.prepare(medium.read(file), file)
             tally.use(_file_digest(file))

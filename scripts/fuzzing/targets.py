@@ -66,11 +66,11 @@ def _read(model: Path, traits: Traits, data: Path | None, **options: Any) -> Non
     list(islice(open_samples(model, traits, DataOptions(data, **options)), 20))
 
 
-def _call(folder: Path) -> None:
+def _call(folder: Path) -> np.ndarray:
     model = quantkit.load(folder, threads=1)
     shapes = {"pixel_values": (1, 3, 32, 32), "input_values": (1, 1600)}
     shape = shapes.get(model.network.traits.inputs[0])
-    model(np.ones(shape, np.float32) if shape else [[5, 6, 7]])
+    return model(np.ones(shape, np.float32) if shape else [[5, 6, 7]])
 
 
 def quantized(folder: Path) -> Target:
@@ -187,6 +187,7 @@ def image(folder: Path) -> Target:
         "f.webp": "RGB",
     }.items():
         picture.convert(mode).save(folder / name, exif=exif)
+    (folder / "g.csv").write_text("image,label\na.jpg,cat\n./B.png,1\n")
     return Target(_existing(*sorted(folder.glob("?.*"))), lambda path: _read(model, _IMAGES, path), mutations.of_bytes)
 
 

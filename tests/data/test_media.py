@@ -46,7 +46,7 @@ def test_folders_that_name_no_class_need_labels(read, tmp_path):
 def test_a_table_lists_files_relative_to_itself(read, tmp_path):
     picture(tmp_path / "in" / "a.png", 0)
     picture(tmp_path / "in" / "b.png", 255)
-    reading = read("images", "a.csv", "Label;File\ndog;in/a.png\n2;in\\B.PNG\n")
+    reading = read("images", "a.csv", "Label;File\ndog;in/a.png\n2;IN\\B.PNG\n")
     assert [(s.inputs["pixel_values"].mean(), s.label) for s in reading.samples] == [(-1, 1), (1, 2)]
     (tmp_path / "in" / "metadata.csv").write_text("file_name,label\na.png,1\nb.png,owl\n")
     assert read("images", "in").data["hash"] == reading.data["hash"]

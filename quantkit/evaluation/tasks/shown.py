@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quantkit.base.errors import InputError
 from quantkit.data import Sample
 from quantkit.data.images import load_image_processor
 from quantkit.evaluation.metrics import Largest
@@ -23,8 +25,10 @@ def entry(sample: Sample, change: float, words: Mapping[str, str | None] | None 
 def with_thumbnails(changed: Largest, folder: Path) -> list[dict[str, Any]]:
     entries = [dict(each) for each in changed.entries]
     for each in entries:
-        if (pixels := each.pop("pixels")) is not None and (url := load_image_processor(folder).thumbnail(pixels)):
-            each["thumbnail"] = url
+        pixels = each.pop("pixels")
+        with contextlib.suppress(InputError):  # Pixels from an .npz file may fit no processor that we know.
+            if pixels is not None and (url := load_image_processor(folder).thumbnail(pixels)):
+                each["thumbnail"] = url
     return entries
 
 
