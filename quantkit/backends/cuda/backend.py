@@ -12,7 +12,7 @@ from quantkit.backends.checks import check_indices, check_rank, check_shape, hos
 from quantkit.backends.cuda import graphs
 from quantkit.backends.cuda.attention import Attention, check_sequences
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat, threads_for
-from quantkit.backends.cuda.memory import Indices, dense, empty, fill, on_device, settled, wait
+from quantkit.backends.cuda.memory import Indices, dense, empty, fill, on_device, on_host, settled
 from quantkit.backends.cuda.norms import Norm
 from quantkit.backends.cuda.operands import Window, activation_code
 from quantkit.backends.cuda.products import Conv, Linear, Table
@@ -59,12 +59,11 @@ class CudaBackend:
         return fill(empty(array.shape, np.int32, Indices), array) if array.dtype == np.int32 else on_device(array)
 
     def download(self, x: Tensor) -> np.ndarray:
-        wait()
-        return np.asarray(x.get())
+        return on_host(x)
 
     def write(self, x: Tensor, array: np.ndarray) -> None:
         check_shape(array, x.shape)
-        fill(x, host_tensor(array))
+        fill(x, array if array.dtype == x.dtype else host_tensor(array))
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return graphs.Replay(step)

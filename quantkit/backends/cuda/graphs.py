@@ -39,6 +39,7 @@ class Replay:
     def __init__(self, step: Callable[[], Tensor]) -> None:
         self._step, self._scratch = step, cupy.cuda.MemoryPool()
         self._checks: Checks = {}
+        self._passed: dict[tuple[Any, ...], Any] = {}  # a write replaces the host's copy, so these go stale with it
         token = _checks.set(self._checks)
         try:
             with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(self._scratch.malloc):
@@ -51,7 +52,9 @@ class Replay:
             _checks.reset(token)
 
     def __call__(self) -> Tensor:
-        for check, indices, arguments in self._checks.values():
-            check(indices.host, *arguments)
+        for key, (check, indices, arguments) in self._checks.items():
+            if self._passed.get(key) is not indices.host:
+                check(indices.host, *arguments)
+                self._passed[key] = indices.host
         self._graph.launch()
         return self._result

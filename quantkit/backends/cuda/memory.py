@@ -72,13 +72,22 @@ def wait() -> None:
             time.sleep(_BUSY_SECONDS / 50)
 
 
+def on_host(x: Tensor) -> np.ndarray:
+    x, array = dense(x, x.dtype), np.empty(x.shape, x.dtype)
+    wait()
+    if array.size:
+        x.data.copy_to_host(array.ctypes.data, array.nbytes)
+    return array
+
+
 def fill(x: Tensor, array: np.ndarray) -> Tensor:
     if array.nbytes > _QUEUED_BYTES:
         wait()
+    array = np.asarray(array, x.dtype, "C")
     if array.size:
-        x.set(np.require(array, x.dtype, "C"))
+        x.data.copy_from_host_async(array.ctypes.data, array.nbytes)  # it returns once the array has been read
     if isinstance(x, Indices):
-        x.host = array.astype(np.int32)
+        x.host = array.copy()
     return x
 
 
