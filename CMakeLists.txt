@@ -44,6 +44,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 add_library(kernels STATIC
   kernels/drivers/attention.cpp
+  kernels/drivers/cached_product.cpp
   kernels/drivers/conv.cpp
   kernels/drivers/depthwise.cpp
   kernels/drivers/group_norm.cpp
@@ -54,6 +55,7 @@ add_library(kernels STATIC
   kernels/drivers/matrix.cpp
   kernels/drivers/packing.cpp
   kernels/drivers/patches.cpp
+  kernels/drivers/pixel_codes.cpp
   kernels/drivers/rows.cpp
   kernels/drivers/weight_rounding.cpp
   kernels/drivers/weights.cpp

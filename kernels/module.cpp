@@ -159,7 +159,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<const Engine&, const std::vector<Weights>&, const std::vector<OptionalTensor>&, InputPlan,
                     const Window&, int64_t, bool>(),
            without_gil)
-      .def("run", &Conv::run, "engine"_a, "x"_a, "activation"_a, "residual"_a.none(), without_gil);
+      .def("run", &Conv::run, "engine"_a, "x"_a, "x_ranges"_a.none(), "activation"_a, "residual"_a.none(), without_gil);
   nb::class_<Depthwise>(module, "Depthwise")
       .def(nb::init<Tensor, Tensor, Tensor, InputPlan, const Window&, int64_t>())
       .def_ro_static("most_taps", &Depthwise::kMostExactTaps)

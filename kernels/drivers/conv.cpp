@@ -5,6 +5,34 @@ namespace {
 
 // With fewer groups of rows than this, a task waits for its weights.
 constexpr int64_t kLeastBandGroups = 4;
+// A step takes a group of rows for each so many bytes of weights, so that its results are still in the cache when their
+// ranges are taken.
+constexpr int64_t kWeightBytesPerGroup = 64 << 10;
+
+Destination from(Destination destination, int64_t at) {
+  destination.out += at;
+  if (destination.residual) destination.residual += at;
+  return destination;
+}
+
+// Rows from `begin` up to `end`, a group at a time, for a single matrix that stays in the cache.
+void multiply_in_order(const Matrix& matrix, const Sweep& sweep, const Patches& patches, int64_t begin, int64_t end,
+                       const Destination& whole, ImageRanges* ranges) {
+  thread_local Scratch scratch;
+  uint8_t* group = scratch.get<uint8_t>(matrix.group_bytes());
+  for (Place place = sweep.place(begin); begin < end; begin += kGroupRows) {
+    const int64_t rows = std::min<int64_t>(kGroupRows, end - begin), next = begin + rows;
+    patches.fill(place, int(rows), 0, group);
+    place = sweep.place(next);
+    const int64_t later_rows = std::min<int64_t>(kGroupRows, sweep.output_pixels() - next);
+    const int64_t bytes = later_rows * whole.stride * int64_t(sizeof(float));
+    const Destination later = from(whole, next * whole.stride);
+    const Stretch upcoming[] = {
+        patches.source(place, later_rows), {later.residual, later.residual ? bytes : 0}, {later.out, bytes}};
+    matrix.multiply_cached(group, int(rows), from(whole, begin * whole.stride), upcoming);
+    if (ranges) ranges->include(begin * whole.stride, next * whole.stride);
+  }
+}
 
 bool alike(const Weights& a, const Weights& b) {
   return a.values.shape == b.values.shape && a.storage == b.storage && a.block == b.block &&
@@ -20,7 +48,8 @@ Conv::Conv(const Engine& engine, const std::vector<Weights>& weights, const std:
           "A convolution needs weights and a bias for each group.");
   const Weights& first = weights[0];
   layout_ = {channels, first.width() / window.taps(), plan.rounded && !blocked};
-  const bool blocks_fit = !plan.rounded || (blocked ? layout_.tap_width % first.block == 0 : first.blocks() == 1);
+  const bool blocks_fit = layout_.per_image ? first.blocks() == 1 && layout_.tap_width == channels
+                                            : !plan.rounded || layout_.tap_width % first.block == 0;
   require(first.width() % window.taps() == 0 && 0 < channels && channels <= layout_.tap_width && blocks_fit,
           "Weights of shape ", first.values.shape, " do not fit their window and ", channels, " channels.");
   require(!blocked || !plan.rounded || !plan.affine, "Affine activations need weights with one scale per channel.");
@@ -34,44 +63,59 @@ Conv::Conv(const Engine& engine, const std::vector<Weights>& weights, const std:
 }
 
 // A task gathers a band of rows for itself, so panels are shared out only where there are too few bands.
-void Conv::multiply(Pool& pool, const Sweep& sweep, const Tensor& x, const Destination& whole) const {
+void Conv::multiply(Pool& pool, const Sweep& sweep, const Patches& patches, const Destination& whole,
+                    ImageRanges* ranges) const {
   const Matrix& first = parts_->front();
-  const bool ranged = layout_.per_image && !plan_.scale;
-  const Patches patches(pool, first, layout_, sweep, x.floats(),
-                        ranged ? image_scales(pool, first.floats(), plan_, x) : std::vector<ImageScale>());
   const int64_t pixels = sweep.output_pixels(), count = ceil_div(pixels, kGroupRows), parts = int64_t(parts_->size());
   int64_t bands = ceil_div(count, first.cached_groups());
   if (round_up(bands, pool.threads()) * kLeastBandGroups <= count) bands = round_up(bands, pool.threads());
   const int64_t panels = first.panels(), runs = std::min(ceil_div(pool.threads(), bands * parts), panels);
+  const int64_t step = ceil_div(panels * first.panel_bytes(), kWeightBytesPerGroup) * kGroupRows;
+  const bool whole_rows = parts * runs == 1;
   pool.run(parts * bands * runs, [&](int64_t task) {
     const int64_t part = task / (bands * runs), band = task / runs % bands, run = task % runs;
-    const int64_t first_row = band * count / bands * kGroupRows;
-    const int64_t rows = std::min(pixels, (band + 1) * count / bands * kGroupRows) - first_row;
+    const int64_t end = std::min(pixels, (band + 1) * count / bands * kGroupRows);
+    int64_t begin = band * count / bands * kGroupRows;
+    if (whole_rows && first.stays_cached()) return multiply_in_order(first, sweep, patches, begin, end, whole, ranges);
     thread_local Scratch scratch;
-    uint8_t* groups = scratch.get<uint8_t>(ceil_div(rows, kGroupRows) * first.group_bytes());
-    for (int64_t row = 0; row < rows; row += kGroupRows) {
-      patches.fill(sweep.place(first_row + row), int(std::min<int64_t>(kGroupRows, rows - row)), part,
-                   groups + row / kGroupRows * first.group_bytes());
+    uint8_t* groups = scratch.get<uint8_t>(ceil_div(std::min(step, end - begin), kGroupRows) * first.group_bytes());
+    for (; begin < end; begin += step) {
+      const int64_t rows = std::min(step, end - begin), at = begin * whole.stride + part * first.outputs();
+      for (int64_t row = 0; row < rows; row += kGroupRows) {
+        patches.fill(sweep.place(begin + row), int(std::min<int64_t>(kGroupRows, rows - row)), part,
+                     groups + row / kGroupRows * first.group_bytes());
+      }
+      (*parts_)[part].multiply(groups, rows, run * panels / runs, (run + 1) * panels / runs, from(whole, at));
+      if (ranges && whole_rows) ranges->include(at, at + rows * whole.stride);
     }
-    const int64_t at = first_row * whole.stride + part * first.outputs();
-    const Destination own{whole.out + at, whole.residual ? whole.residual + at : nullptr, whole.stride,
-                          whole.activation};
-    (*parts_)[part].multiply(groups, rows, run * panels / runs, (run + 1) * panels / runs, own);
   });
+  if (ranges && !whole_rows) ranges->include_all(pool);
 }
 
-Tensor Conv::run(const Engine& engine, const Tensor& x, Activation activation, const OptionalTensor& residual) const {
+std::pair<Tensor, OptionalTensor> Conv::run(const Engine& engine, const Tensor& x, const OptionalTensor& x_ranges,
+                                            Activation activation, const OptionalTensor& residual) const {
   const Sweep sweep(window_, x);
   const int64_t parts = int64_t(parts_->size()), channels = layout_.channels * parts;
   require(sweep.channels == channels, "This convolution takes images of ", channels, " channels.");
   const Tensor y = Tensor::empty(sweep.output_shape(parts_->front().outputs() * parts));
   if (residual) residual->expect(Dtype::f32, y.shape);
-  if (sweep.batch == 0) return y;
+  if (x_ranges) x_ranges->expect(Dtype::f32, {sweep.batch, 2});
+  if (sweep.batch == 0) return {y, std::nullopt};
+  const OptionalTensor y_ranges = layout_.per_image ? OptionalTensor(Tensor::empty({sweep.batch, 2})) : std::nullopt;
   engine.submit([=, self = *this](Pool& pool) {
-    const Tensor inputs = transformed_pixels(pool, self.parts_->front().floats(), self.plan_.transforms, x);
-    self.multiply(pool, sweep, inputs, {y.floats(), floats_or_null(residual), y.shape[3], activation});
+    const Matrix& first = self.parts_->front();
+    const InputPlan& plan = self.plan_;
+    const Tensor inputs = transformed_pixels(pool, first.floats(), plan.transforms, x);
+    const float* known = plan.transforms.empty() ? floats_or_null(x_ranges) : nullptr;
+    const Patches patches(
+        pool, first, self.layout_, sweep, inputs.floats(),
+        y_ranges ? image_scales(pool, first.floats(), plan, inputs, known) : std::vector<ImageScale>());
+    ImageRanges ranges(first.floats(), y);
+    const Destination whole{y.floats(), floats_or_null(residual), y.shape[3], activation};
+    self.multiply(pool, sweep, patches, whole, y_ranges ? &ranges : nullptr);
+    if (y_ranges) ranges.write(y_ranges->floats());
   });
-  return y;
+  return {y, y_ranges};
 }
 
 }  // namespace qk

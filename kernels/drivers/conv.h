@@ -11,10 +11,14 @@ class Conv {
   Conv(const Engine& engine, const std::vector<Weights>& weights, const std::vector<OptionalTensor>& biases,
        InputPlan plan, const Window& window, int64_t channels, bool blocked);
 
-  Tensor run(const Engine& engine, const Tensor& x, Activation activation, const OptionalTensor& residual) const;
+  // A layer with one input scale an image also gives its result's `ImageRanges`, which it finds while the values are
+  // in the cache. Passed on as `x_ranges`, they spare the next such layer a pass over its input.
+  std::pair<Tensor, OptionalTensor> run(const Engine& engine, const Tensor& x, const OptionalTensor& x_ranges,
+                                        Activation activation, const OptionalTensor& residual) const;
 
  private:
-  void multiply(Pool& pool, const Sweep& sweep, const Tensor& x, const Destination& whole) const;
+  void multiply(Pool& pool, const Sweep& sweep, const Patches& patches, const Destination& whole,
+                ImageRanges* ranges) const;
 
   std::shared_ptr<std::vector<Matrix>> parts_;
   InputPlan plan_;

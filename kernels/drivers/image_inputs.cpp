@@ -1,5 +1,6 @@
 #include "drivers/image_inputs.h"
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 
@@ -8,34 +9,64 @@ namespace {
 
 constexpr int64_t kTaskFloats = 1 << 15;
 
-ImageScale spanning(const float* lows, const float* highs, int64_t count, bool affine) {
-  float low = 0, high = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    if (!std::isfinite(lows[i]) || !std::isfinite(highs[i])) return {NAN, 0};
-    low = std::min(low, lows[i]);
-    high = std::max(high, highs[i]);
-  }
-  if (!affine) return {std::max(-low, high) / 127, 0};
+ImageScale spanning(float low, float high, const InputPlan& plan) {
+  if (!std::isfinite(low) || !std::isfinite(high)) return {NAN, 0};
+  if (plan.scale) return {*plan.scale, plan.zero_point};
+  if (!plan.affine) return {std::max(-low, high) / 127, 0};
   const float scale = (high - low) / 255;
   return {scale, -128 - int32_t(std::nearbyint(low * inverse_of(scale)))};
+}
+
+void raise_to_size(std::atomic<uint32_t>& size, float value) {
+  const uint32_t bits = std::bit_cast<uint32_t>(std::fabs(value));
+  uint32_t seen = size.load(std::memory_order_relaxed);
+  while (seen < bits && !size.compare_exchange_weak(seen, bits, std::memory_order_relaxed)) continue;
 }
 
 }  // namespace
 
 float inverse_of(float scale) { return scale >= FLT_MIN ? 1 / scale : 0; }
 
-std::vector<ImageScale> image_scales(Pool& pool, const FloatKernels& kernels, const InputPlan& plan, const Tensor& x) {
-  const int64_t batch = x.shape[0];
-  std::vector<ImageScale> scales(batch, {plan.scale.value_or(1), plan.zero_point});
-  if (plan.scale || batch == 0) return scales;
-  const int64_t floats = x.size() / batch, pieces = ceil_div(floats, kTaskFloats);
-  std::vector<float> lows(batch * pieces), highs(batch * pieces);
-  pool.run(batch * pieces, [&](int64_t task) {
-    const int64_t begin = task % pieces * kTaskFloats, count = std::min(kTaskFloats, floats - begin);
-    kernels.blocks.extremes(x.floats() + task / pieces * floats + begin, count, count, &lows[task], &highs[task]);
-  });
-  for (int64_t image = 0; image < batch; ++image) {
-    scales[image] = spanning(&lows[image * pieces], &highs[image * pieces], pieces, plan.affine);
+ImageRanges::ImageRanges(const FloatKernels& kernels, const Tensor& images)
+    : kernels_(kernels.blocks),
+      images_(images),
+      image_floats_(images.size() / std::max<int64_t>(images.shape[0], 1)),
+      sizes_(2 * images.shape[0]) {}
+
+void ImageRanges::include(int64_t begin, int64_t end) {
+  while (begin < end) {
+    const int64_t image = begin / image_floats_, count = std::min(end, (image + 1) * image_floats_) - begin;
+    float low, high;
+    kernels_.extremes(images_.floats() + begin, count, count, &low, &high);
+    raise_to_size(sizes_[2 * image], low);
+    raise_to_size(sizes_[2 * image + 1], high);
+    begin += count;
+  }
+}
+
+void ImageRanges::include_all(Pool& pool) {
+  pool.run_ranges(images_.size(), kTaskFloats, [&](int64_t begin, int64_t end) { include(begin, end); });
+}
+
+void ImageRanges::write(float* ranges) const {
+  for (size_t end = 0; end < sizes_.size(); ++end) {
+    const float size = std::bit_cast<float>(sizes_[end].load());
+    ranges[end] = end % 2 ? size : -size;
+  }
+}
+
+std::vector<ImageScale> image_scales(Pool& pool, const FloatKernels& kernels, const InputPlan& plan, const Tensor& x,
+                                     const float* ranges) {
+  std::vector<ImageScale> scales(x.shape[0]);
+  std::vector<float> found(2 * scales.size());
+  if (!ranges) {
+    ImageRanges own(kernels, x);
+    own.include_all(pool);
+    own.write(found.data());
+    ranges = found.data();
+  }
+  for (size_t image = 0; image < scales.size(); ++image) {
+    scales[image] = spanning(ranges[2 * image], ranges[2 * image + 1], plan);
   }
   return scales;
 }

@@ -12,8 +12,28 @@ struct ImageScale {
   int32_t zero_point;
 };
 
-// One for each image: the plan's own where it is static, and otherwise from the image's range.
-std::vector<ImageScale> image_scales(Pool& pool, const FloatKernels& kernels, const InputPlan& plan, const Tensor& x);
+// The lowest and highest value of each image, widened to include zero, as threads meet its pieces in any order.
+class ImageRanges {
+ public:
+  ImageRanges(const FloatKernels& kernels, const Tensor& images);
+
+  // Takes in the images' floats from `begin` up to `end`.
+  void include(int64_t begin, int64_t end);
+  void include_all(Pool& pool);
+  // As float32 [batch, 2]. An image with a value that is not finite has such an end.
+  void write(float* ranges) const;
+
+ private:
+  const BlockKernels& kernels_;
+  const Tensor& images_;
+  const int64_t image_floats_;
+  std::vector<std::atomic<uint32_t>> sizes_;  // of each end, as bits, which keep the order of sizes and put NaN last
+};
+
+// One for each image: the plan's own where it is static, and otherwise from the image's range. `ranges` are those of
+// `x`, where they are known.
+std::vector<ImageScale> image_scales(Pool& pool, const FloatKernels& kernels, const InputPlan& plan, const Tensor& x,
+                                     const float* ranges = nullptr);
 
 // `x` after the transforms of each pixel's channels.
 Tensor transformed_pixels(Pool& pool, const FloatKernels& kernels, const std::vector<Transform>& transforms,

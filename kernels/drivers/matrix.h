@@ -1,6 +1,7 @@
 // Weights packed into panels, and their product with groups of input rows. isa/table.h gives both layouts.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "drivers/weights.h"
@@ -14,6 +15,11 @@ struct Destination {
   const float* residual;  // may be null
   int64_t stride;
   Activation activation;
+};
+
+struct Stretch {
+  const void* start;
+  int64_t bytes;
 };
 
 class Matrix {
@@ -42,6 +48,12 @@ class Matrix {
   // The outputs of some panels, for `rows` rows in consecutive groups. It runs on the calling thread.
   void multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, int64_t end_panel,
                 const Destination& destination) const;
+
+  // Where the weights stay in the cache, one group through all panels reads and writes memory in order, and what the
+  // next group needs can be fetched meanwhile.
+  bool stays_cached() const;
+  void multiply_cached(const uint8_t* group, int rows, const Destination& destination,
+                       std::span<const Stretch> upcoming) const;
 
  private:
   int panel_width() const { return 2 * floats_.lanes; }

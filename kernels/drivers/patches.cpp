@@ -1,12 +1,9 @@
 #include "drivers/patches.h"
 
-#include <cmath>
 #include <cstring>
 
 namespace qk {
 namespace {
-
-constexpr int64_t kTaskFloats = 1 << 14;
 
 template <int kBytes>
 void copy_chunks(const void* from, int64_t from_stride, void* to, int64_t count) {
@@ -14,10 +11,6 @@ void copy_chunks(const void* from, int64_t from_stride, void* to, int64_t count)
     std::memcpy(static_cast<uint8_t*>(to) + chunk * kGroupRows * kBytes,
                 static_cast<const uint8_t*>(from) + chunk * from_stride, kBytes);
   }
-}
-
-bool overlaps(const Window& window) {
-  return window.kernel[0] > window.stride[0] || window.kernel[1] > window.stride[1];
 }
 
 // Then the input's pixels are the product's rows as they lie.
@@ -35,86 +28,20 @@ Patches::Patches(Pool& pool, const Matrix& matrix, const PatchLayout& layout, co
       x_(x),
       scales_(std::move(scales)),
       unpadded_(matrix.rounding().blocks * matrix.rounding().span == matrix.inputs()),
-      aligned_(unpadded_ && layout.tap_width == layout.channels && layout.channels % kChunk == 0),
-      pixel_rounding_(matrix.rounding()) {
-  if (matrix.integers() && aligned_ && overlaps(sweep.window)) round_pixels(pool);
+      aligned_(unpadded_ && layout.tap_width == layout.channels && layout.channels % kChunk == 0) {
+  if (matrix.integers() && (layout.per_image || aligned_) && PixelCodes::suits(sweep)) {
+    codes_.emplace(pool, matrix, sweep, layout.channels, x, scales_);
+  }
 }
 
-RowScales Patches::scales_of(int64_t first_pixel, int64_t pixels_per_image) const {
+RowScales Patches::scales_of(Place place) const {
   RowScales rows;
-  int64_t image = first_pixel / pixels_per_image, left = (image + 1) * pixels_per_image - first_pixel;
-  for (int row = 0; row < kGroupRows; ++row) {
-    const ImageScale& own = scales_[std::min(image, sweep_.batch - 1)];
+  for (int row = 0; row < kGroupRows; ++row, sweep_.advance(place)) {
+    const ImageScale& own = scales_[std::min(place.image, sweep_.batch - 1)];
     rows.scale[row] = own.scale;
     rows.zero_point[row] = own.zero_point;
-    if (--left > 0) continue;
-    left = pixels_per_image;
-    ++image;
   }
   return rows;
-}
-
-void Patches::round_pixels(Pool& pool) {
-  Rounding& how = pixel_rounding_;
-  if (layout_.per_image) how.span = layout_.channels;
-  how.blocks = sweep_.channels / how.span;
-  pixel_block_bytes_ = how.header_bytes + how.span * kGroupRows * matrix_.integers()->code_bytes;
-  const int64_t image_pixels = sweep_.height * sweep_.width, pixels = sweep_.batch * image_pixels;
-  first_blank_ = round_up(pixels, kGroupRows);
-  const int64_t groups = ceil_div(first_blank_ + sweep_.batch, kGroupRows);
-  pixel_groups_ = transient_buffer(checked_product({groups, how.blocks, pixel_block_bytes_}));
-  const std::vector<float> zeros(sweep_.channels);
-  pool.run_ranges(groups, kTaskFloats / (kGroupRows * sweep_.channels), [&](int64_t group, int64_t end) {
-    for (; group < end; ++group) {
-      const bool blank = group * kGroupRows >= first_blank_;
-      const int64_t first = group * kGroupRows - (blank ? first_blank_ : 0);
-      const int rows = int(std::min<int64_t>(kGroupRows, (blank ? sweep_.batch : pixels) - first));
-      const RowScales known = scales_.empty() ? RowScales{} : scales_of(first, blank ? 1 : image_pixels);
-      matrix_.integers()->round_group(how, blank ? zeros.data() : x_ + first * sweep_.channels,
-                                      blank ? 0 : sweep_.channels, rows, scales_.empty() ? nullptr : &known,
-                                      pixel_groups_.get() + group * how.blocks * pixel_block_bytes_);
-    }
-  });
-}
-
-// Blocks keep their headers. Under one scale an image, the taps join into one block, whose sums are theirs added up.
-template <int kRowBytes>
-void Patches::gather_codes(const Place& place, int64_t part, uint8_t* group, int row) const {
-  const Rounding how = pixel_rounding_;
-  const bool joined = layout_.per_image, affine = how.header_bytes == sizeof(BlockHeader);
-  const int64_t block_bytes = pixel_block_bytes_, tap_blocks = layout_.channels / how.span, chunks = how.span / kChunk;
-  const int64_t first_pixel = place.image * sweep_.height * sweep_.width, blank = first_blank_ + place.image;
-  const uint8_t* pixels = pixel_groups_.get() + part * tap_blocks * block_bytes;
-  uint8_t* to = group;
-  uint32_t start = how.start_bias, sum = 0;  // unsigned, since a start may wrap around
-  int32_t zero_point = 0;
-  float scale = 0;
-  sweep_.each_tap(place, [&](int64_t, int64_t pixel) {
-    const uint64_t index = pixel < 0 ? blank : first_pixel + pixel, lane = index % kGroupRows;
-    const uint8_t* from = pixels + index / kGroupRows * how.blocks * block_bytes;
-    for (int64_t block = 0; block < tap_blocks; ++block, from += block_bytes) {
-      copy_chunks<kRowBytes>(from + how.header_bytes + lane * kRowBytes, kGroupRows * kRowBytes,
-                             to + how.header_bytes + row * kRowBytes, chunks);
-      const auto* source = reinterpret_cast<const BlockHeader*>(from);
-      if (joined) {
-        start += uint32_t(source->start[lane]) - how.start_bias;
-        if (!std::isnan(scale)) scale = source->scale[lane];
-        if (affine) sum += source->sum[lane], zero_point = source->zero_point[lane];
-        to += block_bytes - how.header_bytes;
-        continue;
-      }
-      auto* header = reinterpret_cast<BlockHeader*>(to);
-      header->start[row] = source->start[lane];
-      header->scale[row] = source->scale[lane];
-      if (affine) header->sum[row] = source->sum[lane], header->zero_point[row] = 0;
-      to += block_bytes;
-    }
-  });
-  if (!joined) return;
-  auto* header = reinterpret_cast<BlockHeader*>(group);
-  header->start[row] = int32_t(start);
-  header->scale[row] = scale;
-  if (affine) header->sum[row] = int32_t(sum), header->zero_point[row] = zero_point;
 }
 
 void Patches::gather_floats(const Place& place, int64_t part, float* out) const {
@@ -147,36 +74,40 @@ void Patches::copy_patch(const Place& place, int64_t part, float* out) const {
   }
 }
 
+Stretch Patches::source(Place place, int64_t rows) const {
+  const Window& window = sweep_.window;
+  if (rows <= 0 || window.taps() > 1 || window.padding != decltype(window.padding){}) return {};
+  const int64_t first = (place.image * sweep_.height + sweep_.top(place)) * sweep_.width + sweep_.left(place);
+  return {x_ + first * sweep_.channels, rows * window.stride[1] * sweep_.channels * int64_t(sizeof *x_)};
+}
+
 void Patches::fill(Place place, int rows, int64_t part, uint8_t* group) const {
+  if (codes_) return codes_->gather(place, rows, part, group);
   const IntegerKernels* integers = matrix_.integers();
-  const int64_t image_pixels = sweep_.rows * sweep_.columns;
-  const int64_t first = place.image * image_pixels + place.row * sweep_.columns + place.column;
   const auto each_row = [&](const auto& body) {
-    for (int row = 0; row < rows; ++row, sweep_.advance(place)) body(row);
+    Place own = place;
+    for (int row = 0; row < rows; ++row, sweep_.advance(own)) body(own, row);
   };
-  if (pixel_groups_ && integers->code_bytes == 1) {
-    return each_row([&](int row) { gather_codes<kChunk>(place, part, group, row); });
-  }
-  if (pixel_groups_) return each_row([&](int row) { gather_codes<2 * kChunk>(place, part, group, row); });
   if (!integers && aligned_) {
-    return each_row([&](int row) { gather_floats(place, part, reinterpret_cast<float*>(group) + row * kChunk); });
+    return each_row(
+        [&](const Place& own, int row) { gather_floats(own, part, reinterpret_cast<float*>(group) + row * kChunk); });
   }
   const float* patches = x_ + part * layout_.channels;
   int64_t stride = sweep_.channels;
   if (aligned_ && is_pointwise(sweep_.window)) {
-    patches += first * stride;
+    patches += ((place.image * sweep_.rows + place.row) * sweep_.columns + place.column) * stride;
   } else {
     thread_local Scratch scratch;
     stride = round_up(matrix_.inputs(), kChunk);
     float* copies = scratch.get<float>(kGroupRows * stride);
-    each_row([&](int row) {
+    each_row([&](const Place& own, int row) {
       std::fill_n(copies + (row + 1) * stride - kChunk, kChunk, 0.0f);
-      copy_patch(place, part, copies + row * stride);
+      copy_patch(own, part, copies + row * stride);
     });
     patches = copies;
   }
   if (integers && (layout_.per_image || unpadded_)) {
-    const RowScales known = scales_.empty() ? RowScales{} : scales_of(first, image_pixels);
+    const RowScales known = scales_.empty() ? RowScales{} : scales_of(place);
     return integers->round_group(matrix_.rounding(), patches, stride, rows, scales_.empty() ? nullptr : &known, group);
   }
   for (int row = 0; row < rows; ++row) matrix_.fill_row(patches + row * stride, group, row);

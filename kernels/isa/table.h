@@ -147,6 +147,10 @@ struct IntegerKernels {
   // Rows that lie `stride` floats apart. Dynamic affine inputs need `known` scales.
   void (*round_group)(const Rounding&, const float* x, int64_t stride, int rows, const RowScales* known,
                       uint8_t* group);
+  // Blocks that lie end to end, to codes that do too, with each block's sum. They take the `known` scale and the given
+  // zero point, and may then be of any size, or else find their `scales`.
+  void (*round_spans)(const Rounding&, const float* x, const float* known, uint8_t* codes, float* scales,
+                      int32_t* sums);
 };
 
 struct KernelSet {

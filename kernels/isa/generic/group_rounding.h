@@ -19,12 +19,14 @@ QK_INLINE Floats row_scales(const Rounding& how, const float* x, int64_t stride,
   return if_less(size, as_floats(splat(kInfinityBits)), scales, as_floats(splat(kNanBits)));
 }
 
-// Returns the codes' sums, lane by lane.
-template <class Code>
+QK_INLINE Floats inverse_of(Floats scale) { return if_less(scale, splat(FLT_MIN), splat(0.0f), splat(1.0f) / scale); }
+
+// Into one of kRows rows whose chunks take turns. Returns the codes' sums, lane by lane.
+template <int kRows, class Code>
 QK_INLINE Ints round_span(const Rounding& how, const float* x, float inverse, int32_t zero_point, Code* out) {
   const Floats least = splat(float((how.affine ? -128 : -127) - zero_point)), most = splat(float(127 - zero_point));
   Ints sum = splat(0);
-  for (const float* end = x + how.span; x != end; x += kChunk, out += kGroupRows * kChunk) {
+  for (const float* end = x + how.span; x != end; x += kChunk, out += kRows * kChunk) {
     QK_UNROLL
     for (int lane = 0; lane < kChunk; lane += kLanes) {
       const Ints codes = to_ints(min(max(load(x + lane) * splat(inverse), least), most)) + splat(zero_point);
@@ -51,10 +53,11 @@ void round_group(const Rounding& given, const float* x, int64_t stride, int rows
       const int count = int(smaller(kLanes, rows - first));
       const Floats scale = known ? load(scales + first) : row_scales(how, x + first * stride, stride, count);
       store(scales + first, scale);
-      store(inverses + first, if_less(scale, splat(FLT_MIN), splat(0.0f), splat(1.0f) / scale));
+      store(inverses + first, inverse_of(scale));
       Ints parts[kLanes];
       for (int row = first; row < first + count; ++row) {
-        parts[row - first] = round_span(how, x + row * stride, inverses[row], zero_points[row], codes + row * kChunk);
+        parts[row - first] =
+            round_span<kGroupRows>(how, x + row * stride, inverses[row], zero_points[row], codes + row * kChunk);
       }
       const Ints sum = fold(parts, count, [](Ints a, Ints b) { return a + b; });
       store(sums + first, sum);
@@ -66,6 +69,50 @@ void round_group(const Rounding& given, const float* x, int64_t stride, int rows
     if (how.header_bytes != sizeof(BlockHeader)) continue;
     std::memcpy(header->sum, sums, sizeof header->sum);
     std::memcpy(header->zero_point, zero_points, sizeof header->zero_point);
+  }
+}
+
+// Blocks that are not whole chunks are rounded as one long one.
+template <class Code>
+void round_uneven_spans(Rounding how, const float* x, float inverse, Code* codes, int32_t* sums) {
+  const int64_t span = how.span, count = how.blocks * span, whole = count / kChunk * kChunk;
+  how.span = whole;
+  round_span<1>(how, x, inverse, how.zero_point, codes);
+  float last[kChunk]{};
+  Code last_codes[kChunk];
+  std::memcpy(last, x + whole, size_t(count - whole) * sizeof *x);
+  how.span = kChunk;
+  round_span<1>(how, last, inverse, how.zero_point, last_codes);
+  std::memcpy(codes + whole, last_codes, size_t(count - whole) * sizeof *codes);
+  for (int64_t block = 0; block < how.blocks; ++block) {
+    int32_t sum = 0;
+    QK_ROLLED
+    for (const Code* end = codes + span; codes != end; ++codes) sum += *codes;
+    sums[block] = sum;
+  }
+}
+
+template <class Code>
+void round_spans(const Rounding& given, const float* x, const float* known, uint8_t* out, float* scales,
+                 int32_t* sums) {
+  const Rounding how = given;
+  Code* codes = reinterpret_cast<Code*>(out);
+  float inverses[kLanes];
+  if (known) store(inverses, inverse_of(splat(*known)));
+  if (known && how.span % kChunk) return round_uneven_spans(how, x, inverses[0], codes, sums);
+  for (int64_t done = 0; done < how.blocks; done += kLanes) {
+    const int count = int(smaller(kLanes, how.blocks - done));
+    if (!known) {
+      const Floats scale = row_scales(how, x, how.span, count);
+      store_some(scales + done, scale, count);
+      store(inverses, inverse_of(scale));
+    }
+    Ints parts[kLanes];
+    for (int block = 0; block < count; ++block, x += how.span, codes += how.span) {
+      parts[block] = round_span<1>(how, x, inverses[block], how.zero_point, codes);
+    }
+    const Ints sum = fold(parts, count, [](Ints a, Ints b) { return a + b; });
+    store_some(reinterpret_cast<float*>(sums + done), as_floats(sum), count);
   }
 }
 

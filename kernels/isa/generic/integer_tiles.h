@@ -217,7 +217,8 @@ constexpr IntegerKernels integer_kernels() {
   using Code = typename Dot::Code;
   int32_t offset = 8;
   if constexpr (kBits == 8) offset = Dot::kOffset;
-  return {sizeof(Code), offset, round_row<Code>, tile_kernel<IntegerTiles<Dot, kBits>>, round_group<Code>};
+  return {sizeof(Code),      offset,           round_row<Code>, tile_kernel<IntegerTiles<Dot, kBits>>,
+          round_group<Code>, round_spans<Code>};
 }
 
 }  // namespace

@@ -1,0 +1,43 @@
+// A Matrix's product where the weights are so few that the rows are what waits on memory.
+#include <algorithm>
+
+#include "drivers/matrix.h"
+
+namespace qk {
+namespace {
+
+// With the rows that pass, these fit the smallest second-level cache of current cores.
+constexpr int64_t kMostCachedBytes = 320 << 10;
+
+}  // namespace
+
+bool Matrix::stays_cached() const {
+  return (integers_ || storage_ == Storage::f32) && slab_blocks_ == rounding_.blocks && !gated_ &&
+         panels() * panel_bytes() <= kMostCachedBytes;
+}
+
+// A tile fetches from one stretch, so each gets its share of the panels.
+void Matrix::multiply_cached(const uint8_t* group, int rows, const Destination& destination,
+                             std::span<const Stretch> upcoming) const {
+  alignas(kCacheLine) float sums[kGroupRows * 2 * kMostLanes];
+  const int64_t count = panels(), chunks = rounding_.blocks * rounding_.span / kChunk;
+  int64_t unfetched = 0;
+  for (const Stretch& stretch : upcoming) unfetched += stretch.bytes;
+  const TileKernel multiply = kernel();
+  for (int64_t panel = 0; panel < count; upcoming = upcoming.subspan(!upcoming.empty())) {
+    const Stretch stretch = upcoming.empty() ? Stretch{} : upcoming.front();
+    const int64_t left = count - panel;
+    const int64_t share = unfetched ? std::max<int64_t>(left * stretch.bytes / unfetched, stretch.bytes > 0) : left;
+    const int64_t lines = share ? ceil_div(stretch.bytes, share * chunks * kCacheLine) : 0;
+    unfetched -= stretch.bytes;
+    for (int64_t done = 0; done < share; ++done, ++panel) {
+      Tile tile = tile_at(group, panel, 0, sums);
+      tile.ahead = reinterpret_cast<std::uintptr_t>(stretch.start) + done * lines * chunks * kCacheLine;
+      tile.ahead_lines = int(lines);
+      multiply(tile, rows);
+      floats_.finish(epilogue(sums, 0, rows, panel, destination));
+    }
+  }
+}
+
+}  // namespace qk
