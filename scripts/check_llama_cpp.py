@@ -114,11 +114,6 @@ def alike(what: str, ours: float, theirs: float) -> Finding:
     return Finding(what, f"KL {ours:.3g} by quantkit, {theirs:.3g} by llama.cpp", abs(theirs / ours - 1) <= TOLERANCE)
 
 
-def encoder(folder: Path) -> Callable[[str], list[int]]:
-    tokenizer = load_tokenizer(folder)
-    return lambda text: list(tokenizer.frame(tokenizer.encode(text))[0])
-
-
 def saved_predictions(file: Path) -> tuple[np.ndarray, np.ndarray]:
     """The tokens and log-probabilities that llama-perplexity saved."""
     data = file.read_bytes()
@@ -159,7 +154,7 @@ def tokenizers(bench: Bench) -> Iterator[Finding]:
         if name == "sentencepiece":
             encode = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"), add_bos=True).encode
         else:
-            encode = encoder(folder)
+            encode = load_tokenizer(folder).encode
         yield bench.same_tokens(f"a {name} tokenizer", bench.exported(folder, f"{name}-8")[1], encode)
 
 
@@ -167,7 +162,7 @@ def exports(bench: Bench) -> Iterator[Finding]:
     for hub_id in (SMOLLM2, GPT2):
         name = hub_id.partition("/")[2]
         small, file = bench.exported(hub_id, name)
-        yield bench.same_tokens(name, file, encoder(small))
+        yield bench.same_tokens(name, file, load_tokenizer(small).encode)
         yield alike(f"{name}, Q8_0", bench.our_kl(small, hub_id), bench.their_kl(file, bench.baseline(hub_id)[1]))
 
 

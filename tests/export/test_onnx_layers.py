@@ -43,12 +43,12 @@ def normal(*shape):
 def exported(tmp_path):
     """Records `step(ops, x)`, and gives its result in ONNX Runtime."""
 
-    def run(step, x, options=None):
+    def run(step, x, options=None, lone=False):
         path, helper = tmp_path / "layer.onnx", onnx.helper
         with path.open("wb") as file:
             model = ModelFile(file)
             g = Graph(model.add)
-            y = step(Recorder(g, lambda amount: None), Value("x", x.shape))
+            y = step(Recorder(g, lambda amount: None, lone), Value("x", x.shape))
             given = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             result = helper.make_tensor_value_info("y", 1, y.shape)
             model.finish(helper.make_graph(g.finished(g.nodes, y.name, "y"), "layer", [given], [result]), {})
@@ -60,9 +60,9 @@ def exported(tmp_path):
     return run
 
 
-def assert_alike(exported, step, x):
+def assert_alike(exported, step, x, **options):
     expected = step(REFERENCE, x)
-    np.testing.assert_allclose(exported(step, x), expected, rtol=0, atol=2e-5 * np.abs(expected).max())
+    np.testing.assert_allclose(exported(step, x, **options), expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 
 def held(values, scheme, plan):
@@ -135,12 +135,14 @@ def test_convolution(exported, choice, window):
     layer = nn.Conv2d(held(normal(10, 40, *kernel), *CHOICES[choice]), normal(10), *rest, gain=normal(10))
     x = normal(2, 9, 8, 40) * np.float32([1, 3])[:, None, None, None]
     assert_alike(exported, lambda ops, x: layer.forward(ops, x, "relu"), x)
+    assert_alike(exported, layer.forward, x[:1], lone=True)
 
 
 @pytest.mark.parametrize("choice", ["channels", "all affine", "static affine", "channels alone"])
 def test_grouped_convolution(exported, choice):
     layer = nn.Conv2d(held(normal(6, 2, 3, 3), *CHOICES[choice]), normal(6), 2, 1, groups=3)
     assert_alike(exported, layer.forward, normal(2, 7, 7, 6))
+    assert_alike(exported, layer.forward, normal(1, 7, 7, 6), lone=True)
 
 
 @pytest.mark.parametrize(

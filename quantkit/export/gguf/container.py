@@ -21,7 +21,6 @@ from quantkit.export.folder import SOURCE_KEY
 from quantkit.quant.scheme import Shape
 
 MAGIC = b"GGUF"
-MOST_ENTRIES, MOST_STRINGS = 50_000, 4_000_000
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -81,7 +80,7 @@ def _read_part(path: Path) -> Container:
 class _Header:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self.stamp = path, stamp_of(os.fstat(file.fileno()))
-        self.head, self.position = file.read(limits.TOKENIZER_BYTES), 0
+        self.head, self.position = file.read(limits.GGUF_HEADER_BYTES), 0
         self.strings = 0
         sizes = import_extra("gguf", "gguf", "GGUF").GGML_QUANT_SIZES
         self.kinds = {int(kind): (kind.name, *size) for kind, size in sizes.items()}
@@ -92,8 +91,8 @@ class _Header:
         if (version := self._number("I")) not in (2, 3):
             raise InputError(f"{self.path}: GGUF version {version}; quantkit reads 2 and 3, little-endian.")
         tensor_count, key_count = self._number("Q"), self._number("Q")
-        if max(tensor_count, key_count) > MOST_ENTRIES:
-            raise self._malformed(f"it has more than the limit of {MOST_ENTRIES:,} tensors or keys")
+        if max(tensor_count, key_count) > limits.GGUF_ENTRIES:
+            raise self._malformed(f"it has more than the limit of {limits.GGUF_ENTRIES:,} tensors or keys")
         metadata = {self._text(): self._value(self._number("I")) for _ in range(key_count)}
         listed = {self._text(): (self._shape(), self._number("I"), self._number("Q")) for _ in range(tensor_count)}
         alignment = metadata.get("general.alignment", 32)
@@ -117,7 +116,7 @@ class _Header:
         if self.position > self.stamp[0]:
             raise self._malformed("it ends inside its header")
         if self.position > len(self.head):
-            raise self._malformed(f"its header is over the limit of {limits.TOKENIZER_BYTES:,} bytes")
+            raise self._malformed(f"its header is over the limit of {limits.GGUF_HEADER_BYTES:,} bytes")
         return self.head[self.position - count : self.position]
 
     def _number(self, code: str) -> Any:
@@ -142,8 +141,8 @@ class _Header:
 
     def _skip_strings(self, count: int) -> None:
         self.strings += count
-        if self.strings > MOST_STRINGS:
-            raise self._malformed(f"it lists more than the limit of {MOST_STRINGS:,} tokens and merges")
+        if self.strings > limits.GGUF_STRINGS:
+            raise self._malformed(f"it lists more than the limit of {limits.GGUF_STRINGS:,} tokens and merges")
         head, end, length_at = self.head, self.position, struct.Struct("<Q").unpack_from
         for _ in range(count):
             end += 8 + (length_at(head, end)[0] if end + 8 <= len(head) else 0)

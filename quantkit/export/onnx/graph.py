@@ -15,7 +15,6 @@ Operand = str | int | float | list[int] | np.ndarray | np.generic
 """A value's name, or a constant. Python's integers are int64, and its floats float32."""
 
 FLOAT, UINT8, INT32, INT64, BOOL = 1, 2, 6, 7, 9  # ONNX's numbers for these types
-TO_END = np.iinfo(np.int64).max
 _CONTRIBUTED = ("MatMulNBits", "MatMulIntegerToFloat")
 
 
@@ -28,10 +27,11 @@ class Node:
 
 @dataclass(frozen=True)
 class Branch:
-    """One side of an If."""
+    """One side of an If, or the body of a Scan."""
 
     nodes: tuple[tuple[Node, str], ...]
     result: str
+    inputs: tuple[str, ...]
 
 
 class Graph:
@@ -74,26 +74,39 @@ class Graph:
             self.nodes[node] = f"{op}_{self._count}"
         return self.nodes[node]
 
+    def several(self, op: str, *inputs: Operand) -> list[str]:
+        """The outputs of a node that has more than one."""
+        return _outputs(op, self(op, *inputs))
+
     def choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
         """An If over two float results."""
         return self("If", condition, then_branch=self._branch(then), else_branch=self._branch(otherwise))
 
-    def _branch(self, build: Callable[[], str]) -> Branch:
+    def one_by_one(self, x: str, build: Callable[[str], str]) -> str:
+        """What `build` makes of each sample of `x`, which it gets as a batch of one."""
+        body = self._branch(lambda: build("sample"), "sample")
+        return self("Squeeze", self("Scan", self("Unsqueeze", x, [1]), body=body, num_scan_inputs=1), [1])
+
+    def _branch(self, build: Callable[[], str], *inputs: str) -> Branch:
         outer, self.nodes = self.nodes, {}
         result = build()
         inner, self.nodes = self.nodes, outer
-        return Branch(tuple(inner.items()), result)
+        return Branch(tuple(inner.items()), result, inputs)
 
     def finished(self, nodes: dict[Node, str], result: str, output: str) -> list[Any]:
         """The NodeProtos that `result` needs, with it named `output`. Their constants are stored."""
         needed, kept = {result}, [(Node("Identity", (result,), ()), output)]
         for node, name in reversed(nodes.items()):
-            if name in needed:
+            if not needed.isdisjoint(_outputs(node.op, name)):
                 kept.append((node, name))
                 needed.update(_operands(node))
         for name in sorted(needed & self._constants.keys()):
             self._store(name, self._constants[name])
         return [_proto(*item) for item in reversed(kept)]
+
+
+def _outputs(op: str, name: str) -> list[str]:
+    return [name, f"{name}_scale", f"{name}_zero_point"] if op == "DynamicQuantizeLinear" else [name]
 
 
 def _operands(node: Node) -> Iterator[str]:
@@ -109,9 +122,9 @@ def _proto(node: Node, name: str) -> Any:
     def attribute(value: Any) -> Any:
         if not isinstance(value, Branch):
             return value
-        result = helper.make_tensor_value_info(value.result, FLOAT, None)
-        return helper.make_graph([_proto(*item) for item in value.nodes], value.result, [], [result])
+        *inputs, result = (helper.make_tensor_value_info(end, FLOAT, None) for end in (*value.inputs, value.result))
+        return helper.make_graph([_proto(*item) for item in value.nodes], value.result, inputs, [result])
 
     attributes = {key: attribute(value) for key, value in node.attributes}
     domain = "com.microsoft" if node.op in _CONTRIBUTED else None
-    return helper.make_node(node.op, node.inputs, [name], name, domain=domain, **attributes)
+    return helper.make_node(node.op, node.inputs, _outputs(node.op, name), name, domain=domain, **attributes)

@@ -11,14 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.backends.specs import ConvSpec, PoolSpec
-from quantkit.export.onnx.graph import FLOAT, TO_END, Graph
-from quantkit.export.onnx.products import BlockProduct, ChannelProduct, round_inputs, with_bias
+from quantkit.export.onnx.graph import FLOAT, Graph, Operand
+from quantkit.export.onnx.products import BlockProduct, ChannelProduct, Rounded, round_inputs, with_bias
 from quantkit.export.onnx.storage import StoredWeight, transformed
 from quantkit.quant import QTensor
 from quantkit.quant.scheme import Shape
 
 TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
-_IMAGE = [1, 2, 3]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +25,21 @@ class Convolution:
     spec: ConvSpec  # with no values behind its weight
     kernel: ChannelProduct | BlockProduct | StoredWeight
     bias: str
+    lone: bool  # whether the graph takes one image at a time
     extra_channels: int = 0  # zeros that fill each pixel's last block
 
     @classmethod
-    def of(cls, g: Graph, spec: ConvSpec, bias: str) -> Convolution:
+    def of(cls, g: Graph, spec: ConvSpec, bias: str, lone: bool) -> Convolution:
         weight, plan, path = spec.weight, spec.plan, spec.path or "conv"
         bare = _without_values(spec)
         if not isinstance(weight, QTensor) or plan.activations == "float" or spec.groups > 1:
-            return cls(bare, StoredWeight.of(g, path, weight), bias)
+            return cls(bare, StoredWeight.of(g, path, weight), bias, lone)
         if not spec.blocked:
-            return cls(bare, ChannelProduct.of(g, path, _as_matrix(weight, 0, math.prod(weight.shape[1:])), plan), bias)
+            matrix = _as_matrix(weight, 0, math.prod(weight.shape[1:]))
+            return cls(bare, ChannelProduct.of(g, path, matrix, plan, lone), bias, lone)
         size = weight.scheme.block_size
         extra = -weight.shape[1] % size
-        return cls(bare, BlockProduct.of(g, path, _as_matrix(weight, extra, size), plan), bias, extra)
+        return cls(bare, BlockProduct.of(g, path, _as_matrix(weight, extra, size), plan), bias, lone, extra)
 
     def __call__(self, g: Graph, x: str) -> str:
         spec, kernel = self.spec, self.kernel
@@ -47,35 +48,47 @@ class Convolution:
             return self._in_float(g, x, kernel)
         if isinstance(kernel, BlockProduct):
             return kernel(g, self._windows(g, self._padded(g, x, 0.0)), self.bias)
-        if spec.plan.affine and spec.plan.scale is None:  # each image has a code of its own for zero
-            rounded = round_inputs(g, self._padded(g, x, 0.0), spec.plan, _IMAGE)
+        if kernel.totals:  # each image has a code of its own for zero
+            rounded = self._rounded(g, self._padded(g, x, 0.0))
             codes = rounded.codes
         else:
-            rounded = round_inputs(g, x, spec.plan, _IMAGE)
+            rounded = self._rounded(g, x)
             codes = self._padded(g, rounded.codes, rounded.zero_point)
         return kernel(g, rounded._replace(codes=self._windows(g, codes)), self.bias)
 
-    def _padded(self, g: Graph, x: str, fill: float | np.uint8) -> str:
+    def _rounded(self, g: Graph, x: str) -> Rounded:
+        return round_inputs(g, x, self.spec.plan, None if self.lone else [1, 2, 3])
+
+    def _padded(self, g: Graph, x: str, fill: Operand) -> str:
         top, bottom, left, right = self.spec.padding
         pads = [0, top, left, 0, 0, bottom, right, self.extra_channels]
         return g("Pad", x, pads, fill) if any(pads) else x
 
     def _windows(self, g: Graph, x: str) -> str:
         """Each output pixel's inputs side by side, in the order row, column, channel."""
-        for axis in (2, 1):
-            size = self.spec.weight.shape[1 + axis]
-            stride, dilation = self.spec.stride[axis - 1], self.spec.dilation[axis - 1]
-            if size > 1 or stride > 1:
-                spans = [(tap * dilation, (tap + 1 - size) * dilation or TO_END) for tap in range(size)]
-                taps = [g("Slice", x, [start], [end], [axis], [stride]) for start, end in spans]
-                x = g("Concat", *taps, axis=3) if size > 1 else taps[0]
-        return x
+        spec = self.spec
+        if spec.weight.shape[2:] == spec.stride == (1, 1):
+            return x
+
+        def taps(axis: int) -> str:
+            """[outputs, kernel]: the rows or columns that each window meets."""
+            offsets = np.arange(spec.weight.shape[2 + axis]) * spec.dilation[axis]
+            end = g("Sub", g("Gather", g("Shape", x), 1 + axis), int(offsets[-1]))
+            return g("Add", g("Unsqueeze", g("Range", 0, end, spec.stride[axis]), [1]), offsets)
+
+        # Columns and then rows, as two look-ups of long runs are faster than one of many short ones.
+        width = spec.weight.shape[3] * (spec.weight.shape[1] + self.extra_channels)
+        strips = g("Reshape", g("Gather", x, taps(1), axis=2), [0, -1, width])
+        count = g("Gather", g("Shape", taps(1)), 0)
+        rows, columns = g("Unsqueeze", g("Mul", taps(0), count), [1]), g("Unsqueeze", g("Range", 0, count, 1), [1])
+        windows = g("Gather", strips, g("Add", rows, columns), axis=1)
+        return g("Reshape", windows, [0, 0, 0, spec.weight.shape[2] * width])
 
     def _in_float(self, g: Graph, x: str, kernel: StoredWeight) -> str:
         spec = self.spec
         if spec.plan.activations != "float":  # a grouped one: the values that the codes stand for
-            rounded = round_inputs(g, x, spec.plan, _IMAGE)
-            offset = rounded.least or -float(rounded.zero_point)
+            rounded = self._rounded(g, x)
+            offset = rounded.least or g("Neg", g("Cast", rounded.zero_point, to=FLOAT))
             x = g("Mul", g("Add", g("Cast", rounded.codes, to=FLOAT), offset), rounded.scale)
         top, bottom, left, right = spec.padding
         window = {"strides": spec.stride, "dilations": spec.dilation, "pads": (top, left, bottom, right)}

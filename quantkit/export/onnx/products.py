@@ -25,26 +25,34 @@ class Rounded(NamedTuple):
     """Inputs as uint8 codes. Each stands for (code - zero_point + least) * scale."""
 
     codes: str
-    zero_point: np.uint8
-    scale: str | float  # one for each token or image, or a static one
+    zero_point: Operand
+    scale: Operand
+    shared: bool = True  # whether one scale serves all, and not one each token or image
     least: str | None = None
 
 
-def round_inputs(g: Graph, x: str, plan: InputPlan, axes: list[int]) -> Rounded:
-    """As the reference backend's `round_inputs`, with a dynamic scale taken over `axes`."""
+def round_inputs(g: Graph, x: str, plan: InputPlan, axes: list[int] | None) -> Rounded:
+    """As the reference backend's `round_inputs`. A dynamic scale is taken over `axes`, or over a lone sample."""
     if plan.scale is not None:
         zero = np.uint8(plan.zero_point + 128)
         codes = g("QuantizeLinear", x, max(plan.scale, _TINY), zero)
         return Rounded(codes if plan.affine else g("Clip", codes, np.uint8(1)), zero, plan.scale)
-    low, high = g("ReduceMin", x, axes), g("ReduceMax", x, axes)
+    if plan.affine and axes is None:
+        codes, scale, point = g.several("DynamicQuantizeLinear", x)
+        return Rounded(codes, point, scale)
+    low, high = (g(op, x, axes) if axes else g(op, x, keepdims=0) for op in ("ReduceMin", "ReduceMax"))
     if not plan.affine:
         scale = g("Max", g("Div", g("Max", g("Neg", low), high), 127.0), _TINY)
-        return Rounded(g("QuantizeLinear", g("Mul", x, g("Reciprocal", scale)), 1.0, _MIDDLE), _MIDDLE, scale)
+        if axes is None:
+            return Rounded(g("QuantizeLinear", x, scale, _MIDDLE), _MIDDLE, scale)
+        each = g("Reshape", scale, [-1])
+        codes = g("QuantizeLinear", x, each, g("Expand", _MIDDLE, g("Shape", each)), axis=0)
+        return Rounded(codes, _MIDDLE, scale, shared=False)
     low = g("Min", low, 0.0)
     scale = g("Max", g("Div", g("Sub", g("Max", high, 0.0), low), 255.0), _TINY)
     inverse, zero = g("Reciprocal", scale), np.uint8(0)
     least = g("Round", g("Mul", low, inverse))
-    return Rounded(g("QuantizeLinear", g("Sub", g("Mul", x, inverse), least), 1.0, zero), zero, scale, least)
+    return Rounded(g("QuantizeLinear", g("Sub", g("Mul", x, inverse), least), 1.0, zero), zero, scale, False, least)
 
 
 def sums_are_exact(g: Graph) -> str:
@@ -70,9 +78,9 @@ class ChannelProduct:
     may_saturate: bool
 
     @classmethod
-    def of(cls, g: Graph, path: str, weight: QTensor, plan: InputPlan) -> ChannelProduct:
+    def of(cls, g: Graph, path: str, weight: QTensor, plan: InputPlan, lone: bool = False) -> ChannelProduct:
         totals = ""
-        if plan.affine and plan.scale is None:
+        if plan.affine and plan.scale is None and not lone:
             sums = weight.codes.sum(axis=1, keepdims=True, dtype=np.int64)
             if weight.zero_points is not None:
                 sums -= weight.zero_points.astype(np.int64) * weight.shape[1]
@@ -83,10 +91,9 @@ class ChannelProduct:
         codes = self.matrix.int8(g)
         scales = g("Reshape", g("Cast", self.matrix.scales, to=FLOAT), [-1])
         points = g("Reshape", self.matrix.zero_points, [-1]) if self.matrix.zero_points else np.int8(0)
-        static = isinstance(x.scale, float)
 
         def product(retyped: Callable[[Operand], Operand]) -> str:
-            scale, added = (x.scale, bias) if static else (1.0, "")
+            scale, added = (x.scale, bias) if x.shared else (1.0, "")
             operands = (x.codes, retyped(codes), scale, scales, x.zero_point, retyped(points), added)
             return g("MatMulIntegerToFloat", *operands)
 
@@ -96,7 +103,7 @@ class ChannelProduct:
         # Signed weights are the fast ones, and unsigned ones are exact everywhere.
         fast = partial(product, lambda signed: signed)
         y = g.choose(sums_are_exact(g), fast, partial(product, unsigned)) if self.may_saturate else fast()
-        if static:
+        if x.shared:
             return y
         if x.least is not None:
             y = g("Add", y, g("Mul", x.least, self.totals))

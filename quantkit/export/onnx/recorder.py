@@ -46,12 +46,15 @@ class _Linear:
 
 
 class Recorder:
-    """Packing a layer writes its weights to the file, and keeps their names alone. `advance` hears of each layer."""
+    """Packing a layer writes its weights to the file, and keeps their names alone. `advance` hears of each layer.
+
+    `lone` says that the graph will get one image at a time.
+    """
 
     name, kernels, threads, device = "onnx", "", 1, "cpu"
 
-    def __init__(self, graph: Graph, advance: Callable[[float], None]) -> None:
-        self.g, self._advance = graph, advance
+    def __init__(self, graph: Graph, advance: Callable[[float], None], lone: bool = False) -> None:
+        self.g, self._advance, self.lone = graph, advance, lone
 
     def __getattr__(self, operation: str) -> NoReturn:
         raise InputError(f"This model uses the backend's {operation}, which an ONNX graph cannot hold.")
@@ -96,7 +99,7 @@ class Recorder:
 
     def pack_conv(self, spec: ConvSpec) -> images.Convolution:
         self._advance(math.prod(spec.weight.shape))
-        return images.Convolution.of(self.g, spec, self._bias(spec.path or "conv", spec.bias))
+        return images.Convolution.of(self.g, spec, self._bias(spec.path or "conv", spec.bias), self.lone)
 
     def conv(
         self, x: Value, layer: images.Convolution, activation: str | None = None, residual: Value | None = None

@@ -68,7 +68,8 @@ class OnnxExport:
             file = stack.enter_context(place.open("wb"))
             data = stack.enter_context(place.with_name(f"{MODEL_NAME}_data").open("wb")) if self._large else None
             model = files.ModelFile(file, data)
-            recorder = Recorder(Graph(model.add), stack.enter_context(progress.track("Exporting", weights)))
+            advance = stack.enter_context(progress.track("Exporting", weights))
+            recorder = Recorder(Graph(model.add), advance, _is_convolutional(self._built.network))
             model.finish(self._graph(recorder), {SOURCE_KEY: source_hash(self._built.checkpoint)})
 
     def _graph(self, recorder: Recorder) -> Any:
@@ -112,17 +113,31 @@ def _runs_slowly(layer: nn.Weighted) -> bool:
     return scheme.granularity == "block" or layer.plan.activations == "float"
 
 
+def _is_convolutional(network: Architecture) -> bool:
+    """Such a graph takes its batch an image at a time. That stays in the caches, and needs one scale a product."""
+    kinds = {type(module) for module in network.modules()}
+    return nn.Conv2d in kinds and nn.Attention not in kinds and network.traits.inputs[0] != "input_ids"
+
+
 def _record(network: Architecture, recorder: Recorder, example: Inputs) -> _Recording:
     g, ops = recorder.g, cast(Backend, recorder)
     g.restart()
     batch, mask = _free_batch(network, g, example)
-    result = network.forward(ops, batch)
-    result = result if network.head is None else network.head.forward(ops, result)
-    name, axes = result.name, ("batch", *result.shape[1:])
-    if mask and result.shape[0] == batch.values.shape[0]:  # tokens go back among the padding, whose rows are zeros
+    shape: tuple[int, ...] = ()
+
+    def forward(values: str) -> str:
+        nonlocal shape
+        result = network.forward(ops, replace(batch, values=Value(values, batch.values.shape)))
+        result = result if network.head is None else network.head.forward(ops, result)
+        shape = result.shape
+        return str(result.name)
+
+    name = g.one_by_one(batch.values.name, forward) if recorder.lone else forward(batch.values.name)
+    axes = ("batch", *shape[1:])
+    if mask and shape[0] == batch.values.shape[0]:  # tokens go back among the padding, whose rows are zeros
         kept = g("Cast", mask, to=INT64)
         rows = g("Mul", g("Reshape", g("CumSum", g("Reshape", kept, [-1]), 0), g("Shape", kept)), kept)
-        name, axes = g("Gather", g("Pad", name, [1, 0, 0, 0]), rows), ("batch", "length", *result.shape[1:])
+        name, axes = g("Gather", g("Pad", name, [1, 0, 0, 0]), rows), ("batch", "length", *shape[1:])
     return _Recording(g.restart(), name, axes)
 
 
