@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from quantkit.base import limits
 from quantkit.base.errors import InputError, brief, check_choice, check_keys
 from quantkit.quant.presets import PRESETS, TARGETS
 from quantkit.quant.roles import ROLES
@@ -13,7 +14,6 @@ from quantkit.quant.settings import SETTING_KEYS, Settings
 
 _TOP_KEYS = ("preset", "target", "fit_plain", "exclude", "rules", *SETTING_KEYS)
 _RULE_KEYS = ("match", "role", *SETTING_KEYS)
-_MOST_PATTERNS = 20_000
 
 
 def texts(what: str, value: object) -> tuple[str, ...]:
@@ -45,8 +45,8 @@ def check_document(document: Mapping[str, Any], where: str) -> None:
     if not isinstance(rules, list | tuple) or not all(isinstance(rule, Mapping) for rule in rules):
         raise InputError(f"{where}: 'rules' must be a list of tables. Start each rule with a line [[rules]].")
     patterns += sum(_check_rule(rule, f"{where}, rule {number}") for number, rule in enumerate(rules, 1))
-    if patterns > _MOST_PATTERNS:
-        raise InputError(f"{where}: more than the limit of {_MOST_PATTERNS:,} patterns and roles.")
+    if patterns > limits.RECIPE_PATTERNS:
+        raise InputError(f"{where}: more than the limit of {limits.RECIPE_PATTERNS:,} patterns and roles.")
 
 
 def _check_rule(rule: Mapping[str, Any], where: str) -> int:
