@@ -97,6 +97,20 @@ def test_an_image_does_not_depend_on_its_batch(ops, kind):
 
 
 @pytest.mark.parametrize("kind", ROUNDED_KINDS)
+@pytest.mark.parametrize("side", [3, 13])
+def test_a_result_passed_straight_on_gives_what_a_copy_of_it_gives(ops, kind, side):
+    x, spec = Geometry((3, 32, side, side), (32, 32, 3, 3), padding=(1, 1, 1, 1)).operands(kind)
+    x[0] *= 100
+    x[2, 0, 0, 0] = np.nan
+    smoothed = replace(spec, plan=replace(spec.plan, transforms=(Smooth(np.exp(normal(32))),)))
+    y = ops.conv(ops.upload(x), ops.pack_conv(spec))
+    for following in (spec, smoothed):
+        straight = ops.download(ops.conv(y, ops.pack_conv(following)))
+        assert type(straight) is np.ndarray
+        np.testing.assert_array_equal(straight, run_conv(ops, ops.download(y), following))
+
+
+@pytest.mark.parametrize("kind", ROUNDED_KINDS)
 @pytest.mark.parametrize("size", [0, 1e-45, 1e-38])
 def test_a_zero_or_denormal_image_gives_the_bias(ops, kind, size):
     for geometry in FAMILIES:

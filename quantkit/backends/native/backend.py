@@ -27,7 +27,7 @@ class NativeBackend:
         return host_tensor(array)
 
     def download(self, x: np.ndarray) -> np.ndarray:
-        return x
+        return np.asarray(x)
 
     def write(self, x: np.ndarray, array: np.ndarray) -> None:
         check_shape(array, x.shape)
@@ -63,7 +63,7 @@ class NativeBackend:
     def conv(
         self, x: np.ndarray, layer: Packed, activation: str | None = None, residual: np.ndarray | None = None
     ) -> np.ndarray:
-        return layer.run(self._engine, x, layers.activation(activation), residual)
+        return images.convolve(self._engine, x, layer, activation, residual)
 
     def pack_norm(self, spec: specs.NormSpec) -> Packed:
         return images.group_norm(spec) if spec.kind == "group" else layers.row_norm(spec)
