@@ -4,12 +4,14 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
 #include <cstring>
+#include <exception>
+#include <thread>
 
 #include "drivers/attention.h"
 #include "drivers/conv.h"
@@ -27,6 +29,32 @@ using namespace nb::literals;
 
 namespace qk {
 namespace {
+
+// Before Python 3.14, an exiting interpreter ends a daemon thread that wants the GIL by unwinding it, which would abort
+// the process at our first noexcept frame. Such a thread waits here for the exit instead.
+template <class Body>
+QK_NOINLINE void entering_python(const Body& body) {
+  struct Guard {
+    ~Guard() {
+      while (!returned && std::uncaught_exceptions() == thrown) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+    int thrown = std::uncaught_exceptions();
+    bool returned = false;
+  } guard;
+  body();
+  guard.returned = true;
+}
+
+class WithGil {
+ public:
+  WithGil() {
+    entering_python([this] { state_ = PyGILState_Ensure(); });
+  }
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
+};
 
 // From the buffer protocol's letters. 'l' is 32 bits wide on Windows alone.
 std::optional<Dtype> dtype_of(const Py_buffer& view) {
@@ -48,7 +76,7 @@ std::optional<Tensor> borrow(PyObject* array) {
   }
   const std::shared_ptr<Py_buffer> view(fresh.release(), [](Py_buffer* held) {
     if (nb::is_alive()) {
-      const nb::gil_scoped_acquire gil;
+      const WithGil gil;
       PyBuffer_Release(held);
     }
     delete held;
@@ -69,15 +97,16 @@ nb::object to_numpy(const Tensor& tensor) {
 }
 
 void check_signals() {
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 // Other Python threads run during a call, and Ctrl-C can end it.
 class WithoutGil {
  public:
-  // Taking the GIL back unwinds a daemon thread where the interpreter is exiting.
-  ~WithoutGil() noexcept(false) { PyEval_RestoreThread(state_); }
+  ~WithoutGil() {
+    entering_python([this] { PyEval_RestoreThread(state_); });
+  }
 
  private:
   InterruptScope interrupts_{check_signals};
@@ -141,7 +170,7 @@ NB_MODULE(_native, module) {
   nb::class_<InputPlan>(module, "InputPlan")
       .def(nb::init<std::vector<Transform>, bool, bool, optional<float>, int32_t>(), "transforms"_a, "rounded"_a,
            "affine"_a, "scale"_a.none(), "zero_point"_a);
-  nb::class_<Matrix>(module, "Matrix")
+  nb::class_<SharedMatrix>(module, "Matrix")
       .def(nb::init<const Engine&, const Weights&, const OptionalTensor&, InputPlan, bool>(), "engine"_a, "weights"_a,
            "bias"_a.none(), "plan"_a, "gated"_a, without_gil);
   nb::class_<Table>(module, "Table").def(nb::init<Weights, std::vector<Transform>>());
@@ -195,7 +224,7 @@ NB_MODULE(_native, module) {
   nb::class_<Recording>(module, "Recording").def("replay", &Recording::replay, without_gil);
   module.def("record", [](const nb::callable& step) {
     nb::object result;
-    Recording recording([&] { result = step(); });
+    Recording recording([&] { entering_python([&] { result = step(); }); });
     return nb::make_tuple(std::move(recording), result);
   });
   module.def("kernel_sets", runnable_kernel_sets);

@@ -57,8 +57,9 @@ void multiply_groups(Pool& pool, const Matrix& matrix, const uint8_t* groups, in
 
 }  // namespace
 
-Tensor linear(const Engine& engine, const Tensor& x, std::shared_ptr<const Matrix> matrix, Activation activation,
+Tensor linear(const Engine& engine, const Tensor& x, const SharedMatrix& layer, Activation activation,
               const OptionalTensor& residual) {
+  const std::shared_ptr<const Matrix> matrix = layer.matrix;
   const int64_t rows = x.expect_rows(matrix->inputs()).shape[0];
   require(!residual || !matrix->gated(), "A gated layer takes no residual.");
   if (residual) residual->expect(Dtype::f32, {rows, matrix->outputs()});

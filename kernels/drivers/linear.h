@@ -5,7 +5,16 @@
 
 namespace qk {
 
-Tensor linear(const Engine& engine, const Tensor& x, std::shared_ptr<const Matrix> matrix, Activation activation,
+// A recorded step keeps its matrix alive.
+struct SharedMatrix {
+  SharedMatrix(const Engine& engine, const Weights& weights, const OptionalTensor& bias, const InputPlan& plan,
+               bool gated)
+      : matrix(std::make_shared<Matrix>(engine, weights, bias, plan, gated)) {}
+
+  std::shared_ptr<const Matrix> matrix;
+};
+
+Tensor linear(const Engine& engine, const Tensor& x, const SharedMatrix& layer, Activation activation,
               const OptionalTensor& residual);
 
 }  // namespace qk
