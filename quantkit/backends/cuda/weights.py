@@ -45,7 +45,7 @@ def pack_matrix(weight: Weight, gated: bool = False, blocked: bool | None = None
 
 def _by_row(grid: np.ndarray, gated: bool) -> np.ndarray:
     """Scales or zero points in the order of the packed rows, flat, with room for a whole last tile."""
-    rows = np.moveaxis(grid, 1, -1).reshape(len(grid), -1)
+    rows: np.ndarray = np.moveaxis(grid, 1, -1).reshape(len(grid), -1)
     if gated:
         rows = rows.reshape(2, len(rows) // 2, -1).swapaxes(0, 1)
     return np.pad(rows.ravel(), (0, -rows.size % _WIDEST_TILE))

@@ -10,6 +10,7 @@ import pytest
 
 import quantkit
 from quantkit.backends import cuda, get_backend
+from quantkit.backends.cuda import unavailable
 from quantkit.base.errors import InputError
 from support.gpu import NEEDS_GPU
 from support.tiny import write_model
@@ -26,6 +27,7 @@ def cupy(monkeypatch):
     module.get_default_memory_pool().free_bytes.return_value = 0
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.setitem(sys.modules, "cupy.cublas", module)
+    monkeypatch.setattr(cuda, "unavailable", unavailable)  # tests/conftest.py hides a real card
     monkeypatch.setattr(cuda, "driver_library", mock.Mock())
     monkeypatch.setattr(cuda, "create", lambda threads: mock.sentinel.gpu)
     cuda._examined.cache_clear()
