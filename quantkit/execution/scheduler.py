@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from quantkit.base.errors import InputError, QuantkitError, import_extra
+from quantkit.base.errors import InputError, QuantkitError, brief, import_extra
 
-CONNECT_SECONDS = 8.0
+CONNECT_SECONDS = 6.0
 _EXAMPLE = "tcp://10.0.0.5:8786"
 
 
@@ -20,18 +20,38 @@ def scheduler_client(address: str) -> Iterator[Any]:
     if not isinstance(address, str) or not address.strip():  # given none, Dask would start a cluster of its own
         raise InputError(f"--cluster needs a Dask scheduler's address, such as {_EXAMPLE}.")
     distributed = import_extra("distributed", "cluster", "--cluster")
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)  # what it logs with a traceback is raised too, and explained by us
-    try:
+    _check_address(address)
+    with _unlogged():
         client = _connected(distributed.Client, address)
         try:
             yield client
         finally:
             with contextlib.suppress(Exception):
                 client.close(timeout=0.5)
+
+
+def _check_address(address: str) -> None:
+    from distributed.comm import get_address_host_port
+
+    try:
+        host, port = get_address_host_port(address)
+    except (ValueError, TypeError):
+        host, port = "", 0
+    if not (host and 0 < port < 65536):
+        raise InputError(f"--cluster: {brief(address)} is not a scheduler's address, such as {_EXAMPLE}.")
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """What Dask logs, with a traceback, it also raises, and that is explained in a line."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def _connected(client_class: Any, address: str) -> Any:
@@ -47,8 +67,6 @@ def _connected(client_class: Any, address: str) -> Any:
     threading.Thread(target=attempt, daemon=True).start()
     try:
         return outcome.result(1.05 * CONNECT_SECONDS)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise InputError(f"{address}: not a scheduler's address, such as {_EXAMPLE} ({error}).") from error
     except Exception as error:
         raise QuantkitError(
             f"{address}: no Dask scheduler answered within {CONNECT_SECONDS:g} s. "

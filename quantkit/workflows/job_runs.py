@@ -89,7 +89,9 @@ class Planner:
     def plan(self, run: Run, reports: list[Path]) -> Plan:
         """Refuse what would fail the run once it had begun. `reports` are the batch's own files."""
         built, content = self._open(run)
-        choose_settings(built, run.recipe)
+        chosen = choose_settings(built, run.recipe)
+        if not any(settings.needs_data(built.tensors[name]) for name, settings in chosen.items()):
+            run = replace(run, calibrate=DataOptions())  # it is there for the job's other recipes
         task = built.known.traits.task if built.known else "weights"
         if built.known:
             gate.parse_requirements([requirement.text for requirement in run.require], metric_names(TASKS[task]))

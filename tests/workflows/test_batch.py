@@ -44,12 +44,15 @@ def steps(monkeypatch):
 
 
 def test_a_job_gives_what_the_two_commands_give(cli, jobs):
-    (jobs / "lm.toml").write_text(LM + 'presets = ["plain", "fast"]\n[calibrate]\nlimit = 2\nwindow = 32')
+    (jobs / "lm.toml").write_text(
+        LM + 'presets = ["plain", "fast"]\n[calibrate]\ndata = "text.txt"\nlimit = 2\nwindow = 32'
+    )
     outcome = cli("batch", jobs, "--json")
     assert outcome.status == 0
     plain, fast, rows = valid(outcome.json)["jobs"]
     assert [job["name"] for job in (plain, fast, rows)] == ["lm-plain", "lm-fast", "rows"]
-    by_hand = quantkit.quantize("lm", "a/b/c", preset="fast", limit=2, window=32)
+    assert not any("--data" in warning for warning in plain["report"]["warnings"])
+    by_hand = quantkit.quantize("lm", "a/b/c", preset="fast", data=jobs / "text.txt", limit=2, window=32)
     assert contents(by_hand) == contents(Path(fast["output"]))
     report = quantkit.evaluate(by_hand, data=jobs / "text.txt", window=32, limit=6, require="kl<=0.5")
     assert report.to_dict() | {"model": "lm-fast"} == fast["report"]

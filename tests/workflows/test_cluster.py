@@ -155,3 +155,11 @@ def test_a_scheduler_that_does_not_answer_is_a_clear_error(cli, monkeypatch, lis
     assert outcome.status == 3
     assert outcome.err.startswith(f"error: {address}: no Dask scheduler answered")
     assert outcome.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "address", ["foo://127.0.0.1:1", "127.0.0.1", "127.0.0.1:x", "127.0.0.1:70000", "inproc://a/1/2"]
+)
+def test_what_is_no_address_is_refused(address):
+    with pytest.raises(quantkit.InputError, match="not a scheduler's address"), spread(address):
+        pass
