@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from quantkit.backends import cuda
 from quantkit.cli.app import run
 
 
@@ -30,6 +31,13 @@ class Outcome:
 @pytest.fixture(autouse=True)
 def own_float_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("QUANTKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def gpu_only_where_marked(request, monkeypatch):
+    if cuda.unavailable() is None and not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(cuda, "unavailable", lambda: "the test is not marked gpu")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture

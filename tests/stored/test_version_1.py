@@ -1,0 +1,56 @@
+"""Files that the first release wrote, and what it read from them. Every later one must open them as they are."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import quantkit
+from quantkit import nn
+from quantkit.checkpoint import open_checkpoint
+from quantkit.quant.matrices import restored
+
+FOLDER = Path(__file__).with_name("v1")
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with np.load(FOLDER / "expected.npz") as arrays:
+        return dict(arrays)
+
+
+def test_every_scheme_restores(expected):
+    quantized = {name: t for name, t in open_checkpoint(FOLDER / "quantized").tensors.items() if t.scheme}
+    assert len(quantized) == 8
+    for name, tensor in quantized.items():
+        rows = restored(tensor.load(), tensor.plan, 1) @ np.cos(np.arange(tensor.shape[1]))
+        np.testing.assert_allclose(rows, expected[name], atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["reference", "auto"])
+def test_the_model_runs(expected, backend):
+    with np.load(FOLDER / "ids.npz") as arrays:
+        logits = quantkit.load(FOLDER / "quantized", backend)(arrays["input_ids"][:1])
+    # A last bit may flip an activation's code in a few tokens.
+    assert np.median(np.abs(logits - expected["logits"])) < 1e-4
+
+
+def test_it_finds_its_float_model_and_meets_its_report():
+    report = quantkit.evaluate(FOLDER / "quantized", data=FOLDER / "ids.npz", baseline=FOLDER / "report.json")
+    assert report.passed
+    assert report.to_dict()["gate"]["checks"]
+
+
+def test_its_recorded_recipe_still_makes_a_model(tmp_path):
+    again = quantkit.quantize(FOLDER / "float", tmp_path / "out", recipe=FOLDER / "quantized", data=FOLDER / "ids.npz")
+    old, new = ([t["scheme"] for t in quantkit.inspect(path)["tensors"]] for path in (FOLDER / "quantized", again))
+    assert new == old
+
+
+def test_a_job_and_its_recipe_file(tmp_path):
+    assert quantkit.batch(FOLDER / "job.toml", tmp_path).passed
+
+
+def test_a_saved_module(expected):
+    output = nn.load(FOLDER / "module.safetensors")(expected["module_input"])
+    np.testing.assert_allclose(output, expected["module_output"], atol=1e-5)
