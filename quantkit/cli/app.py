@@ -45,7 +45,8 @@ def application(arguments: Sequence[str] = ()) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_top)
     for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
-        app.command(name)(importlib.import_module(f"quantkit.cli.{name}").command)
+        command = importlib.import_module(f"quantkit.cli.{name}").command
+        app.command(name, short_help=command.__doc__.partition(". ")[0].rstrip(".") + ".")(command)
     return app
 
 
