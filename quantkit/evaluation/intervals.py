@@ -48,13 +48,16 @@ def t_quantile(freedom: int) -> float:
 
 
 def skewed_interval(value: float, error: float, skew: float, units: int) -> tuple[float, float]:
-    """Hall's transformation of the t-interval (1992). `skew` is that of the mean: the units' over sqrt(units)."""
+    """The t-interval, lengthened on the skew's side by Hall's transformation (1992).
+
+    `skew` is that of the mean: the units' over sqrt(units).
+    """
     quantile = t_quantile(units - 1)
 
     def distance(point: float) -> float:
         return point if abs(skew) < 1e-6 else 3 / skew * (math.cbrt(1 + skew * (point - skew / 6)) - 1)
 
-    return value - error * distance(quantile), value - error * distance(-quantile)
+    return value - error * max(distance(quantile), quantile), value - error * min(distance(-quantile), -quantile)
 
 
 def share_interval(share: float, error: float, items: float, units: int) -> tuple[float, float]:

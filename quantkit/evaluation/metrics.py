@@ -14,6 +14,7 @@ from quantkit.evaluation.intervals import Estimate, share_interval, skewed_inter
 
 FEWEST_UNITS = 4
 _ENOUGH_CARRIERS = 40
+_LEAST_SKEW = 1.0
 _ORDERS = np.arange(5)
 
 
@@ -103,6 +104,8 @@ class Mean:
         else:
             skew = self._residuals(3) / spread**1.5
             carriers = 3 * spread**2 / self._residuals(4) if signed else self.moments[1, 0] ** 2 / self.moments[2, 0]
+        if not signed:  # Errors have a long upper tail, also where a few units do not show it.
+            skew = max(skew, _LEAST_SKEW / math.sqrt(self.units))
         low, high = skewed_interval(self.value, error, skew, self.units)
         # `carriers` is how many equal units would weigh as these do. Where few carry it all, larger ones are unseen.
         reliable = self.units >= FEWEST_UNITS and carriers >= min(_ENOUGH_CARRIERS, 0.6 * self.units)

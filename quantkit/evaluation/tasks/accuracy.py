@@ -14,6 +14,7 @@ from quantkit.data.samples import Label
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import Counts, Mean, Tally
 from quantkit.evaluation.tasks.base import Scores
+from quantkit.evaluation.wording import percent
 
 _FEWEST_ROWS = 6  # Fewer say nothing about the order of the labels.
 _NEAR_CHANCE = 0.15  # of the way from chance to all right
@@ -44,7 +45,9 @@ def with_accuracy(scores: Scores, tally: Tally, name: Callable[[int], str]) -> S
         _check_label_order(tally["confusion"].counts, name)
     gained = round((tally["flips"].total + tally["accuracy_delta"].total) / 2)
     lost = round(tally["flips"].total) - gained
-    change = f"goes from {before:.2%} to {after:.2%}" if lost != gained else f"stays at {before:.2%}"
+    change = (
+        f"goes from {percent(before, 2)} to {percent(after, 2)}" if lost != gained else f"stays at {percent(before, 2)}"
+    )
     detail = f" ({lost:,} turned wrong and {gained:,} right)" if lost or gained else ""
     noise = f", {delta.against_noise(0)}" if lost != gained else ""
     return replace(

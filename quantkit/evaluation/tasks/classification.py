@@ -27,6 +27,7 @@ from quantkit.evaluation.tasks.logits import (
     softmax,
 )
 from quantkit.evaluation.tasks.vectors import noise_power, sqnr
+from quantkit.evaluation.wording import percent
 
 
 class Classification(Task):
@@ -49,7 +50,7 @@ class Classification(Task):
 
     def summarize(self, tally: Tally) -> Scores:
         metrics = agreement_metrics(tally)
-        agreement = f"{metrics['top1_agreement'].value:.1%} of the time"
+        agreement = f"{percent(metrics['top1_agreement'].value)} of the time"
         scores = Scores(
             samples=tally["kl"].items,
             original={},
@@ -72,7 +73,7 @@ class Classification(Task):
             return {"text": self._in_words(output.ravel()), "score": output.item()}
         classes = likeliest(self._probabilities(output), self.label_name)
         return {
-            "text": "\n".join(f"{each['probability']:6.1%} {each['label']}" for each in classes),
+            "text": "\n".join(f"{percent(each['probability']):>6} {each['label']}" for each in classes),
             "classes": classes,
         }
 
@@ -104,7 +105,7 @@ class Classification(Task):
     def _in_words(self, logits: np.ndarray) -> str | None:
         if len(logits) == 1:
             return f"{logits[0]:.4g}"
-        chance = "" if self.traits.multi_label else f" {softmax(logits).max():.1%}"
+        chance = "" if self.traits.multi_label else f" {percent(softmax(logits).max())}"
         return f"{self._label_in_words(self._choice(logits))}{chance}"
 
     def _entry(self, sample: Sample, change: float, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from quantkit.evaluation.tasks.base import Outputs, Scores, Task
 from quantkit.evaluation.tasks.correlation import correlation_tally, with_correlation
 from quantkit.evaluation.tasks.logits import unit_means
 from quantkit.evaluation.tasks.vectors import cosine_distances, directions, powers, sqnr
+from quantkit.evaluation.wording import percent, short_of_one
 from quantkit.execution import blas
 
 KEPT_EMBEDDINGS = 1000
@@ -49,10 +50,10 @@ class Embeddings(Task):
     def summarize(self, tally: Tally) -> Scores:
         distance, kept = tally["cosine_distance"].estimate(), tally["embeddings"].values()
         metrics = {"cosine_distance": distance}
-        sentence = f"has a mean cosine of {1 - distance.value:.5f} with the float model's embeddings"
+        sentence = f"has a mean cosine of {short_of_one(1 - distance.value, 5)} with the float model's embeddings"
         if len(kept) > 2:
             metrics["neighbour_overlap"] = neighbour_overlap(kept[:, 0], kept[:, 1])
-            sentence += f", keeping {metrics['neighbour_overlap'].value:.1%} of their nearest neighbours"
+            sentence += f", keeping {percent(metrics['neighbour_overlap'].value)} of their nearest neighbours"
         scores = Scores(
             samples=tally["cosine_distance"].units,
             original={},

@@ -15,6 +15,7 @@ from quantkit.data.tokenizer import has_tokenizer
 from quantkit.evaluation.metrics import Largest, Tally
 from quantkit.evaluation.tasks.base import Outputs, Scores, Task
 from quantkit.evaluation.tasks.logits import agreement_metrics, agreement_tally, compare_rows, kl_spread
+from quantkit.evaluation.wording import percent
 
 _SHOWN_BEFORE, _SHOWN_AFTER = 24, 8
 
@@ -52,7 +53,7 @@ class TokenTask(Task):
             original={},
             quantized={},
             metrics=metrics,
-            sentence=f"picks the float model's {self.predicts} {metrics['top1_agreement'].value:.1%} of the time",
+            sentence=f"picks the float model's {self.predicts} {percent(metrics['top1_agreement'].value)} of the time",
             spread=kl_spread(tally),
             changed=[self._in_words(entry) for entry in worst],
         )
