@@ -1,9 +1,9 @@
 """Runs quantkit's GGUF exports in llama.cpp, and measures llama.cpp's own files with `eval`.
 
-    python scripts/check_llama_cpp.py PROGRAMS --source LLAMA_CPP --text TEST --calibration CALIBRATION [NAME...]
+    python scripts/check_llama_cpp.py PROGRAMS --text TEST --calibration CALIBRATION [NAME...]
 
-PROGRAMS is the folder with llama-perplexity, llama-quantize and llama-tokenize, and LLAMA_CPP the source tree, for its
-converter. The texts are WikiText-2's test and validation splits. It needs the `peers` extra. Exits 1 if one fails.
+PROGRAMS is the folder with llama-perplexity, llama-quantize and llama-tokenize, which scripts/benchmark builds. The
+texts are WikiText-2's test and validation splits. It needs the `peers` extra. Exits 1 if any check does not hold.
 """
 
 from __future__ import annotations
@@ -32,8 +32,9 @@ from support import trained_tokenizers as trained
 from support.tiny import write_model
 
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-WINDOWS, WINDOW, TINY_WINDOW = 8, 512, 128
+WINDOWS, WINDOW, SHORT_WINDOW = 8, 512, 128
 TOLERANCE = 0.15
+LEAST_SAVED = -16  # llama-perplexity keeps no log-probability below this
 BEST = {8: 0.0021, 4: 0.10}  # the most KL for `--preset accurate`, by bits
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -75,12 +76,13 @@ class Bench:
             "llama-perplexity", "-m", file, "-f", self.text, *sizes, "--kl-divergence-base", base, *arguments
         )
 
-    def their_kl(self, file: Path, base: Path) -> float:
+    def their_kl(self, file: Path) -> float:
+        base = self.baseline()[1]
         return float(re.findall(r"Mean +KLD: +(\S+)", self.perplexity(file, WINDOW, base, "--kl-divergence"))[0])
 
-    def our_kl(self, model: Path, against: str) -> float:
+    def our_kl(self, model: Path) -> float:
         scoring: dict[str, Any] = {"limit": WINDOWS, "window": WINDOW, "min_context": WINDOW // 2}
-        report = quantkit.evaluate(model, against=against, data=self.text, threads=self.threads, **scoring)
+        report = quantkit.evaluate(model, against=SMOLLM2, data=self.text, threads=self.threads, **scoring)
         return report.metrics["kl"].value
 
     def exported(self, model: str | Path, name: str, **options: Any) -> tuple[Path, Path]:
@@ -90,12 +92,12 @@ class Bench:
             quantkit.quantize(model, small, target="gguf", threads=self.threads, **options)
         return small, quantkit.export_model(small, format="gguf", output=self.work / f"{name}.gguf", force=True)
 
-    def baseline(self, hub_id: str) -> tuple[Path, Path]:
-        """llama.cpp's own float file, and its logits."""
-        file = self.work / f"{hub_id.partition('/')[2]}-f32.gguf"
+    def baseline(self) -> tuple[Path, Path]:
+        """llama.cpp's own float file of SmolLM2, and its logits."""
+        file = self.work / "SmolLM2-135M-Instruct-f32.gguf"
         base = file.with_suffix(".logits")
         if not base.exists():
-            self.run("convert_hf_to_gguf.py", locate(hub_id).folder, "--outtype", "f32", "--outfile", file)
+            self.run("convert_hf_to_gguf.py", locate(SMOLLM2).folder, "--outtype", "f32", "--outfile", file)
             self.perplexity(file, WINDOW, self.work / "partial")
             (self.work / "partial").replace(base)
         return file, base
@@ -124,22 +126,27 @@ def saved_predictions(file: Path) -> tuple[np.ndarray, np.ndarray]:
     return tokens, least + scale * rows[..., 4 : 4 + vocabulary]
 
 
-def tiny_models(bench: Bench) -> Iterator[Finding]:
+def against_our_float(bench: Bench, what: str, original: str | Path, small: Path, file: Path) -> Finding:
     """Both engines against quantkit's float model, so that a setting which llama.cpp reads otherwise would show."""
+    bench.perplexity(file, SHORT_WINDOW, bench.work / "short.logits")
+    tokens, theirs = saved_predictions(bench.work / "short.logits")
 
-    def log_softmax(logits: np.ndarray) -> np.ndarray:
-        return logits - np.logaddexp.reduce(logits.astype(float), axis=2, keepdims=True)
+    def predictions(model: str | Path) -> np.ndarray:
+        logits = quantkit.load(model, threads=bench.threads)(tokens)[:, SHORT_WINDOW // 2 : -1].astype(float)
+        logits -= logits.max(axis=2, keepdims=True)
+        return logits - np.log(np.exp(logits).sum(axis=2, keepdims=True))
 
+    exact = predictions(original)
+    weights = np.exp(exact) * (exact > LEAST_SAVED)
+    return alike(what, *(float((weights * (exact - q)).sum(axis=2).mean()) for q in (predictions(small), theirs)))
+
+
+def tiny_models(bench: Bench) -> Iterator[Finding]:
     for index, (what, (kind, settings)) in enumerate(TINY.items()):
         original = write_model(kind, bench.work / f"tiny{index}", **settings)
         for bits in (8, 4):
-            small, file = bench.exported(original, f"tiny{index}-{bits}", bits=bits)
-            bench.perplexity(file, TINY_WINDOW, bench.work / "tiny.logits")
-            tokens, theirs = saved_predictions(bench.work / "tiny.logits")
-            exact, ours = (quantkit.load(model)(tokens)[:, TINY_WINDOW // 2 : -1] for model in (original, small))
-            p = log_softmax(exact)
-            errors = [float((np.exp(p) * (p - log_softmax(q))).sum(axis=2).mean()) for q in (ours, theirs)]
-            yield alike(f"tiny, {what}, Q{bits}_0", *errors)
+            files = bench.exported(original, f"tiny{index}-{bits}", bits=bits)
+            yield against_our_float(bench, f"tiny, {what}, Q{bits}_0", original, *files)
 
 
 def tokenizers(bench: Bench) -> Iterator[Finding]:
@@ -158,34 +165,37 @@ def tokenizers(bench: Bench) -> Iterator[Finding]:
         yield bench.same_tokens(f"a {name} tokenizer", bench.exported(folder, f"{name}-8")[1], encode)
 
 
-def exports(bench: Bench) -> Iterator[Finding]:
-    for hub_id in (SMOLLM2, GPT2):
-        name = hub_id.partition("/")[2]
-        small, file = bench.exported(hub_id, name)
-        yield bench.same_tokens(name, file, load_tokenizer(small).encode)
-        yield alike(f"{name}, Q8_0", bench.our_kl(small, hub_id), bench.their_kl(file, bench.baseline(hub_id)[1]))
+def smollm2(bench: Bench) -> Iterator[Finding]:
+    small, file = bench.exported(SMOLLM2, "plain")
+    yield bench.same_tokens("SmolLM2", file, load_tokenizer(small).encode)
+    yield alike("SmolLM2 as Q8_0", bench.our_kl(small), bench.their_kl(file))
+
+
+def gpt2(bench: Bench) -> Iterator[Finding]:
+    small, file = bench.exported(GPT2, "gpt2")
+    yield bench.same_tokens("DistilGPT2", file, load_tokenizer(small).encode)
+    yield against_our_float(bench, "DistilGPT2 as Q8_0", GPT2, small, file)
 
 
 def accurate(bench: Bench) -> Iterator[Finding]:
     for bits, most in BEST.items():
         small, file = bench.exported(SMOLLM2, f"accurate-{bits}", preset="accurate", bits=bits, data=bench.calibration)
-        theirs, what = bench.their_kl(file, bench.baseline(SMOLLM2)[1]), f"`--preset accurate` as Q{bits}_0"
+        theirs, what = bench.their_kl(file), f"`--preset accurate` as Q{bits}_0"
         yield Finding(
             f"{what}: KL at most {most}", f"{theirs:.3g}, in {file.stat().st_size / 1e6:.0f} MB", theirs <= most
         )
-        yield alike(what, bench.our_kl(small, SMOLLM2), theirs)
+        yield alike(what, bench.our_kl(small), theirs)
 
 
 def their_files(bench: Bench) -> Iterator[Finding]:
-    original, base = bench.baseline(SMOLLM2)
     for kind in ("Q8_0", "Q4_K_M"):
         file = bench.work / f"{kind}.gguf"
-        bench.run("llama-quantize", original, file, kind, bench.threads)
-        yield alike(f"llama.cpp's own {kind}", bench.our_kl(file, SMOLLM2), bench.their_kl(file, base))
+        bench.run("llama-quantize", bench.baseline()[0], file, kind, bench.threads)
+        yield alike(f"llama.cpp's own {kind}", bench.our_kl(file), bench.their_kl(file))
 
 
 CHECKS = {
-    check.__name__.replace("_", "-"): check for check in (tiny_models, tokenizers, exports, accurate, their_files)
+    check.__name__.replace("_", "-"): check for check in (tiny_models, tokenizers, smollm2, gpt2, accurate, their_files)
 }
 
 
@@ -193,20 +203,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("programs", type=Path, metavar="PROGRAMS")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CHECKS)}")
-    for flag in ("--source", "--text", "--calibration"):
+    for flag in ("--text", "--calibration"):
         parser.add_argument(flag, type=Path, required=True)
+    parser.add_argument("--source", type=Path, help="llama.cpp's sources, if not PROGRAMS/../../llama.cpp")
     parser.add_argument("--work", type=Path, help="a folder in which to keep the models, for another run")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_intermixed_args()
     if unknown := set(options.names) - set(CHECKS):
         parser.error(f"there is no check named {unknown.pop()}")
+    source = options.source or options.programs.resolve().parents[1] / "llama.cpp"
     warnings.simplefilter("ignore", quantkit.QuantkitWarning)
     held = True
     print("| check | measured | holds |\n|---|---|---|")
     with tempfile.TemporaryDirectory(prefix="quantkit-llama-cpp-") as temporary:
         work = options.work or Path(temporary)
         work.mkdir(parents=True, exist_ok=True)
-        bench = Bench(options.programs, options.source, options.text, options.calibration, work, options.threads)
+        bench = Bench(options.programs, source, options.text, options.calibration, work, options.threads)
         for name in options.names or CHECKS:
             for finding in CHECKS[name](bench):
                 print(f"| {finding.what} | {finding.measured} | {'yes' if finding.held else 'NO'} |", flush=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from pathlib import Path
 
 from quantkit.architectures.build import Built
 from quantkit.base.errors import InputError
@@ -29,9 +31,15 @@ def check_fit(built: Built, capacity: Capacity) -> None:
     if reasons:
         more = f" (and {len(reasons) - 1} more)" * (len(reasons) > 1)
         raise InputError(
-            f"{where}: {capacity.name} cannot hold this recipe: {reasons[0]}{more}.\n"
+            f"{where}: {capacity.name} cannot hold this recipe: {reasons[0]}{more}. "
             f"This would fit: {fitting_command(checkpoint, capacity.name, list(choices.values()))}"
         )
+
+
+def _short(path: Path) -> str:
+    with contextlib.suppress(ValueError):  # on another Windows drive
+        return min(os.path.relpath(path), os.path.normpath(path), key=len)
+    return os.path.normpath(path)
 
 
 def fitting_command(checkpoint: Checkpoint, target: str, choices: list[Choice]) -> str:
@@ -42,9 +50,9 @@ def fitting_command(checkpoint: Checkpoint, target: str, choices: list[Choice]) 
     if source.hub_id:
         words += [source.hub_id, *(["--revision", source.revision] if source.revision else [])]
     else:
-        words.append(os.path.normpath(location.weights.parent / source.path) if source.path else "FLOAT")
+        words.append(_short(location.weights.parent / source.path) if source.path else "FLOAT")
     if checkpoint.record.notes.get("borrowed_config") and location.folder:
-        words += ["--config", str(location.folder)]
+        words += ["--config", _short(location.folder)]
     words += ["--target", target]
     if recipe.get("preset") in ("fast", "accurate"):
         words += ["--preset", recipe["preset"]]

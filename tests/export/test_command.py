@@ -1,6 +1,7 @@
 """What `quantkit export` writes over, and what it refuses."""
 
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -85,7 +86,8 @@ def test_a_flipped_bit_is_not_exported(cli, quantized):
 def test_a_recipe_that_does_not_fit_names_a_command_that_does(cli, quantized, tmp_path, kind, form, options, words):
     quantized(kind, **options)
     refusal = cli("export", "--format", form, "-o", "out")
-    assert (refusal.status, words in refusal.err, (tmp_path / "out").exists()) == (2, True, False)
+    assert refusal.refused(words, f". This would fit: quantkit quantize {Path('float', 'model.safetensors')} ")
+    assert not (tmp_path / "out").exists()
     command = shlex.split(refusal.err.partition("This would fit: quantkit ")[2])
     assert cli(*command).status == 0
     assert cli("export", command[-1], "--format", form, "-o", "out").status == 0

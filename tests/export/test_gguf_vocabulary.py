@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from quantkit import InputError
+from quantkit import InputError, QuantkitWarning
 from quantkit.architectures import Traits
 from quantkit.export.gguf.vocabulary import chat_templates, vocabulary_of
 from support import trained_tokenizers as trained
@@ -30,7 +30,14 @@ def test_byte_level(tmp_path, split):
     [
         ({"normalizer": {"type": "Lowercase"}}, "the normalizer 'Lowercase'"),
         ({"pre_tokenizer": {"type": "Whitespace"}}, "splits or merges text unlike"),
-        ({"model": {"type": "WordLevel", "vocab": {"<unk>": 0, "a": 3}, "unk_token": "<unk>"}}, "'WordLevel'"),
+        (
+            {
+                "pre_tokenizer": None,
+                "decoder": None,
+                "model": {"type": "WordLevel", "vocab": {"<unk>": 0, "a": 3}, "unk_token": "<unk>"},
+            },
+            "'WordLevel'",
+        ),
     ],
 )
 def test_a_tokenizer_that_llama_cpp_would_run_differently_is_refused(tmp_path, change, words):
@@ -39,6 +46,15 @@ def test_a_tokenizer_that_llama_cpp_would_run_differently_is_refused(tmp_path, c
     file.write_text(json.dumps(json.loads(file.read_bytes()) | change))
     with pytest.raises(InputError, match=words):
         vocabulary(tmp_path)
+
+
+def test_pieces_that_llama_cpp_would_merge_in_more_ways_get_a_warning(tmp_path):
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "a", "b", "c", "ab", "bc", "abc"]
+    model = {"type": "BPE", "vocab": {token: index for index, token in enumerate(tokens)}, "byte_fallback": True}
+    model["merges"] = [["b", "c"], ["a", "b"], ["ab", "c"]]
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
+    with pytest.warns(QuantkitWarning, match="'a', 'bc'"):
+        assert vocabulary(tmp_path)["scores"][259:262] == [-1, 0, -2]
 
 
 def test_named_chat_templates(tmp_path):
@@ -58,6 +74,7 @@ def test_a_damaged_sentencepiece_model_is_refused(tmp_path):
 
 
 @pytest.mark.peer
+@pytest.mark.filterwarnings("error::quantkit.QuantkitWarning")
 @pytest.mark.parametrize("converted", [False, True])
 def test_sentencepiece(tmp_path, converted):
     from sentencepiece import SentencePieceProcessor

@@ -2,9 +2,10 @@
 
 import io
 import json
+from collections import Counter
 from importlib.resources import files
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from support import tiny_tokenizers
 
 SIZE = 704
 TEXT = (files("quantkit.data") / "builtin/evaluation.txt").read_text(encoding="utf-8")
@@ -19,6 +20,7 @@ _CASED = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_TEMPLATE = (("SpecialToken", "<s>"), ("Sequence", "A"), ("Sequence", "B"))
 # By llama.cpp's name: the pattern that splits text, and whether whole words skip the merges and a text gets a BOS.
 SPLITS = {
     "gpt-2": (None, False),
@@ -35,21 +37,37 @@ def _settings(folder, name="PreTrainedTokenizerFast"):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
 
 
+def _commonest_runs():
+    """Every byte, and then runs of them that may cross words, so that the way of splitting shows in the ids."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    names = {byte: chr(byte) for byte in printable} | {byte: chr(256 + index) for index, byte in enumerate(others)}
+    text = "".join(names[byte] for byte in (TEXT + AWKWARD * 25).encode())
+    runs = Counter(text[start : start + size] for size in (2, 3, 4) for start in range(len(text) - size))
+    return list(names.values()), [run for run, _ in runs.most_common(SIZE - 256 - 7)]
+
+
 def write_byte_level(folder, split):
-    pattern, newer = SPLITS[split]
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-    steps += [pre_tokenizers.Digits(individual_digits=True)] * (split == "smollm")
-    tokenizer = Tokenizer(models.BPE(ignore_merges=newer))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=not pattern)])
-    tokenizer.decoder = decoders.ByteLevel()
+    (pattern, newer), (letters, runs) = SPLITS[split], _commonest_runs()
+    spec, special = tiny_tokenizers.chat()["tokenizer.json"], ["<unk>", "<s>", "</s>"]
+    for added, text in zip(spec["added_tokens"], special, strict=True):
+        added["content"] = text
+    vocabulary = {token: index for index, token in enumerate([*special, *letters, *runs])}
+    merges = [[run[:-1], run[-1]] for run in runs]
+    spec["model"] = {"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": newer}
+    steps = [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}] * bool(pattern)
+    steps += [{"type": "Digits", "individual_digits": True}] * (split == "smollm")
+    steps += [spec["pre_tokenizer"] | {"use_regex": not pattern}]
+    spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
     if newer:
-        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<unk>", "<s>", "</s>"]
-    trainer = trainers.BpeTrainer(
-        vocab_size=SIZE - 4, initial_alphabet=alphabet, special_tokens=special, show_progress=False
-    )
-    tokenizer.train_from_iterator([TEXT, *[AWKWARD] * 20], trainer)
-    tokenizer.save(str(folder / "tokenizer.json"))
+        bos, first, second = ({kind: {"id": name, "type_id": 0}} for kind, name in _TEMPLATE)
+        spec["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": [bos, first],
+            "pair": [bos, first, bos, second],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+        }
+    (folder / "tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
     _settings(folder)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from quantkit.architectures import Traits
 from quantkit.base import limits
 from quantkit.base.documents import parse_json, read_text
-from quantkit.base.errors import InputError, brief, check_count
+from quantkit.base.errors import InputError, brief, check_count, warn
 from quantkit.data.tokenizer import load_tokenizer
 from quantkit.data.vocabularies import optional_json, spec_from_vocabulary, special_tokens
 from quantkit.export.gguf.sentencepiece import Kind, Token, read_sentencepiece
@@ -119,9 +119,18 @@ def _from_spec(folder: Path, spec: Spec, unknown: str | None) -> tuple[dict[int,
         for text, index in model["vocab"].items()
     }
     _add_tokens(tokens, spec.get("added_tokens") or [], (model.get("unk_token") or unknown) if pieces else None)
+    if pieces and (pair := _unlisted_merge(model["vocab"], merges)):
+        warn(f"llama.cpp may tokenize some words differently: it can merge {brief(pair)}, and this tokenizer cannot.")
     keys = _piece_keys(folder, spec) if pieces else _byte_level_keys(folder, spec, merges)
     keys |= {"add_bos_token": bool(before), "add_eos_token": bool(after)}
     return tokens, keys | {f"{role}_token_id": ids[0] for role, ids in (("bos", before), ("eos", after)) if ids}
+
+
+def _unlisted_merge(vocabulary: dict[str, int], merges: list[list[str]]) -> tuple[str, str] | None:
+    """SentencePiece joins any two neighbours that spell a token, and a tokenizer converted from it lists them all."""
+    listed = {(left, right) for left, right in merges}
+    splits = ((text[:cut], text[cut:]) for text in dict.fromkeys(map("".join, merges)) for cut in range(1, len(text)))
+    return next((pair for pair in splits if pair not in listed and all(part in vocabulary for part in pair)), None)
 
 
 def _add_tokens(tokens: dict[int, Token], added: list[Spec], unknown: object) -> None:
