@@ -172,6 +172,22 @@ class Pass {
     }
   }
 
+  // Heads lie a token apart, which no prefetcher follows. This asks for where the results of a group of queries go,
+  // and for the queries that are likely to come next on this thread.
+  void fetch_ahead(const Task& task, int64_t first_query) const {
+    const Sequence& sequence = *task.sequence;
+    const int64_t first_head = task.kv_head * sharing_, floats = std::min<int64_t>(sharing_, kGroupRows) * dim_;
+    const int64_t later = (task.end - task.first) / sharing_;
+    const int64_t end = std::min(sequence.tokens, (first_query + kGroupRows) / sharing_);
+    for (int64_t token = first_query / sharing_; token < end; ++token) {
+      const int64_t own = sequence.first_token + token;
+      for (int64_t at = 0; at < floats; at += kCacheLine / 4) {
+        QK_PREFETCH_L2(out_ + (own * layer_.heads + first_head) * dim_ + at);
+        if (token + later < sequence.tokens) QK_PREFETCH_L2(head(own + later, first_head) + at);
+      }
+    }
+  }
+
   void attend(const Task& task, const History& past) const {
     thread_local Scratch room;
     const Sequence& sequence = *task.sequence;
@@ -198,7 +214,10 @@ class Pass {
     });
     const int64_t end = groups[count - 1].end_seen[groups[count - 1].rows - 1];
     for (int64_t slab = groups[0].first_seen[0] / kKeySlab * kKeySlab; slab < end; slab += kKeySlab) {
-      for (int64_t group = 0; group < count; ++group) kernels_.advance(groups[group], past, slab, scratch);
+      for (int64_t group = 0; group < count; ++group) {
+        if (slab + kKeySlab >= end && count > 1) fetch_ahead(task, task.first + group * kGroupRows);
+        kernels_.advance(groups[group], past, slab, scratch);
+      }
     }
     each_query(task, groups, [&](QueryGroup& group, int row, int64_t token, int64_t index) {
       kernels_.result(group, row, dim_, out_ + ((sequence.first_token + token) * layer_.heads + index) * dim_);

@@ -11,6 +11,8 @@ namespace qk {
 namespace {
 
 constexpr int kTileFloats = kGroupRows * kPanelWidth;
+// It cancels in the result. Without it, tiny weights times values are denormal, which Intel's cores are slow on.
+constexpr float kWeightGain = 0x1p24f;
 
 // The library's sine and cosine would take a tenth of a prompt's time; this loop vectorizes. It takes the Taylor series
 // of half the angle, which is within 1e-9 up to a quarter turn.
@@ -148,7 +150,8 @@ void weigh(QueryGroup& group, const Scores scores, int64_t head_dim, float* weig
     Floats total = started ? load(group.totals + row * kLanes) * factor : splat(0.0f);
     const float* at = scores.at(row, scores.begin);
     for (size_t key = 0; key < size_t(scores.end - scores.begin); key += kPanelWidth, at += kTileFloats) {
-      const Floats left = bounded_exp2(load(at) - peak), right = bounded_exp2(load(at + kLanes) - peak);
+      const Floats left = bounded_exp2(load(at) - peak, kWeightGain);
+      const Floats right = bounded_exp2(load(at + kLanes) - peak, kWeightGain);
       store(weights + group_place(row, key), left);
       store(weights + group_place(row, key + kLanes), right);
       total = total + (left + right);

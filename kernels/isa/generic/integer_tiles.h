@@ -97,11 +97,15 @@ class IntegerTile {
     }
   }
 
-  // Short blocks with f16 scales, where scaling is a fifth of the work. The integer sums fill the registers, so the
-  // float ones stay in memory.
+  // Short blocks with f16 scales, where scaling is a fifth of the work.
   static QK_NOINLINE void run_biased(const Tile& tile, int first) {
     float* out = tile.sums + first * kPanelWidth;
-    if (!tile.accumulate) clear_rows(out, kPanels * kRows);
+    Floats held[kSums];
+    if constexpr (kHeld) {
+      each_sum([&](int sum) QK_LAMBDA { held[sum] = tile.accumulate ? load(out + sum * kLanes) : splat(0.0f); });
+    } else if (!tile.accumulate) {
+      clear_rows(out, kPanels * kRows);
+    }
     const int64_t span = tile.span;
     Cursor at{tile.inputs + first * kRowBytes, tile.weights, tile.apart, Fetcher(tile, first)};
     for (int64_t blocks = tile.blocks; blocks > 0; --blocks) {
@@ -112,16 +116,20 @@ class IntegerTile {
       Ints sums[kSums];
       each_sum([&](int sum) QK_LAMBDA { sums[sum] = splat(kNarrow ? 0 : header[sum / 2 % kRows]); });
       add_span(sums, at, span);
-      QK_OPAQUE(out);
+      if constexpr (!kHeld) QK_OPAQUE(out);
       QK_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        scale_biased(sums + 2 * kRows * panel, block + panel * at.apart, header, out + panel * kRows * kPanelWidth);
+        const int sum = 2 * kRows * panel;
+        scale_biased(sums + sum, block + panel * at.apart, header, held + sum, out + sum * kLanes);
       }
     }
+    if constexpr (kHeld) each_sum([&](int sum) QK_LAMBDA { store(out + sum * kLanes, held[sum]); });
   }
 
  private:
   static constexpr int kSums = 2 * kRows * kPanels;  // [panel][row][vector]
+  // Whether the float sums have registers too. Otherwise each block loads and stores them.
+  static constexpr bool kHeld = kSums <= kTileRows;
   static constexpr int kCodeBytes = sizeof(typename Dot::Code);
   static constexpr int kRowBytes = kChunk * kCodeBytes;
   static constexpr int kStepBytes = kVectorBytes * kBits / 4;  // a panel's weights for four inputs
@@ -184,7 +192,8 @@ class IntegerTile {
     } while (at.inputs != end);
   }
 
-  static QK_INLINE void scale_biased(const Ints* sums, const uint8_t* block, const int32_t* header, float* out) {
+  static QK_INLINE void scale_biased(const Ints* sums, const uint8_t* block, const int32_t* header, Floats* held,
+                                     float* out) {
     QK_UNROLL
     for (int vector = 0; vector < 2; ++vector) {
       // An f16 scale times the bias is exact, so one fused operation both removes the bias and scales the sum.
@@ -197,7 +206,11 @@ class IntegerTile {
         const Floats scaled = kFused ? fma(as_floats(sum), scale, bias) : (as_floats(sum) - splat(0x1.8p23f)) * scale;
         const float row_scale = reinterpret_cast<const float*>(header + offsetof(BlockHeader, scale) / 4)[row];
         float* at = out + row * kPanelWidth + vector * kLanes;
-        store(at, fma(scaled, splat(row_scale), load(at)));
+        if constexpr (kHeld) {
+          held[2 * row + vector] = fma(scaled, splat(row_scale), held[2 * row + vector]);
+        } else {
+          store(at, fma(scaled, splat(row_scale), load(at)));
+        }
       }
     }
   }
@@ -208,7 +221,14 @@ struct IntegerTiles {
   template <int kRows, int kPanels>
   static void run(const Tile& tile, int first) {
     using Kernel = IntegerTile<Dot, kBits, kRows, kPanels>;
-    (tile.biased && (!Kernel::kNarrow || tile.span <= kNarrowSpan) ? Kernel::run_biased : Kernel::run)(tile, first);
+    if (!tile.biased || (Kernel::kNarrow && tile.span > kNarrowSpan)) return Kernel::run(tile, first);
+    if constexpr (kRows > 6) {  // six rows already hide the product's latency, and leave registers for the float sums
+      using Half = IntegerTile<Dot, kBits, kRows / 2, 1>;
+      Half::run_biased(tile, first);
+      Half::run_biased(tile, first + kRows / 2);
+    } else {
+      Kernel::run_biased(tile, first);
+    }
   }
 };
 

@@ -83,11 +83,12 @@ QK_INLINE Floats bounded_exp(Floats x) {
 
 QK_INLINE Floats exp(Floats x) { return bounded_exp(min(splat(88.7f), x)); }
 
-// 2^x for x up to 127. It is exactly 0 under -126.5.
-QK_INLINE Floats bounded_exp2(Floats x) {
+// gain * 2^x for x up to 127, where `gain` is a constant power of two. It is exactly 0 under -126.5.
+QK_INLINE Floats bounded_exp2(Floats x, float gain = 1) {
   x = max(splat(-127.0f), x);
   const Floats biased = x + splat(kExponentBias), rest = x - (biased - splat(kExponentBias));
-  return polynomial(rest, 1.0f, 0.693146978f, 0.24022242f, 0.0555073376f, 0.009671518f, 0.00132647425f) *
+  return polynomial(rest, gain, gain * 0.693146978f, gain * 0.24022242f, gain * 0.0555073376f, gain * 0.009671518f,
+                    gain * 0.00132647425f) *
          as_floats(as_ints(biased) << 23);
 }
 
