@@ -22,6 +22,7 @@ DIRECTIONS = {
     **dict.fromkeys(("top1_agreement", "accuracy_delta", "neighbour_overlap", "spearman_delta"), -1),
     **dict.fromkeys(("transcript_agreement", "sqnr_db", "weight_sqnr_db"), -1),
 }
+_NO_COST = {"perplexity_ratio": 1, "accuracy_delta": 0, "spearman_delta": 0, "wer_delta": 0}
 _WEIGHT_NOISE_DB = 0.5  # weights have no interval, and other values under one recipe move their error a little
 _OPTIONS = {"window": "--window", "min_context": "--min-context"}
 
@@ -73,6 +74,8 @@ class Baseline:
 
 def _comparable(report: Report) -> dict[str, Estimate]:
     found = {name: estimate for name, estimate in report.metrics.items() if name in DIRECTIONS}
+    if "kl_p99" in found and not found["kl_p99"].reliable:  # its upper bound is then just the largest value seen
+        del found["kl_p99"]
     if weights := found.get("weight_sqnr_db"):
         half = _WEIGHT_NOISE_DB / 2
         found["weight_sqnr_db"] = replace(weights, low=weights.value - half, high=weights.value + half)
@@ -102,9 +105,11 @@ def _check(name: str, old: Estimate, new: Estimate) -> Check:
     """It fails where the whole of the new interval is worse than the whole of the old."""
     sign = DIRECTIONS.get(name, 1)
     worst_before, best_now = (old.high, new.low) if sign > 0 else (old.low, new.high)
-    threshold, reason = old.value, f"it was {old.value:.6g}"
+    # A baseline that beat the float model was lucky, and its luck is not asked of later runs.
+    luck = sign * max(sign * (_NO_COST.get(name, old.value) - old.value), 0)
+    threshold, reason = old.value + luck, f"it was {old.value:.5g}"
     if worst_before is not None and best_now is not None:
-        threshold = worst_before + new.value - best_now
+        threshold = worst_before + luck + (new.value - best_now)
     passed = math.isfinite(new.value) and sign * new.value <= sign * threshold
     if not math.isfinite(new.value):
         reason = "the figure is not finite"

@@ -34,8 +34,16 @@ def prose(sentence: str) -> str:
     """A sentence that may quote a user's text: any word that could be markup is set as code."""
     words = re.findall(rf"(?<!\S)`{_PLAIN_CODE}`[.,]?(?!\S)|\S+", text.visible(sentence))
     kept = re.compile(rf"`{_PLAIN_CODE}`[.,]?")
-    joined = " ".join(word if _PLAIN_WORD.fullmatch(word) or kept.fullmatch(word) else code(word) for word in words)
+    joined = " ".join(
+        word if _PLAIN_WORD.fullmatch(word) or kept.fullmatch(word) else _set_apart(word) for word in words
+    )
     return re.sub(r"^(\d+)([.)])(?!\S)", r"\1\\\2", joined)  # or it would start a list
+
+
+def _set_apart(word: str) -> str:
+    """As code, less the punctuation that follows it."""
+    bare = word if word[0] in ".,;:" else word.rstrip(".,;:")
+    return code(bare) + word[len(bare) :]
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:

@@ -59,7 +59,7 @@ class Point:
     y: float
     title: str
     label: str = ""
-    label_y: float = 0
+    label_at: tuple[float, float] = (0, 0)
     span: tuple[float, float] | None = None
     kind: str = ""
 
@@ -129,7 +129,8 @@ def sizes(named: Sequence[tuple[str, Document]]) -> Plot | None:
     first = named[0][1]
     metric, whole = text.main_error(first), first["float"]["bytes"]
     runs = [(name, report, "" if report["gate"]["passed"] else "fail") for name, report in named]
-    runs += [("baseline", report["baseline"], "before") for _, report in named if report["baseline"]]
+    baselines = {repr(report["baseline"]): report["baseline"] for _, report in named if report["baseline"]}
+    runs += [("baseline", baseline, "before") for baseline in baselines.values()]
     runs = [run for run in runs if run[1]["metrics"].get(metric, {}).get("value") is not None]
     if not runs:
         return None
@@ -144,12 +145,15 @@ def sizes(named: Sequence[tuple[str, Document]]) -> Plot | None:
     unit, scale = next((item for item in (("GB", 1e9), ("MB", 1e6)) if whole >= item[1]), ("kB", 1e3))
     x = linear_axis(max(whole, *(run["quantized"]["bytes"] for _, run, _ in runs)) / scale, f" {unit}")
     heights = [y.at(run["metrics"][metric]["value"]) for _, run, _ in runs]
+    places = [x.at(run["quantized"]["bytes"] / scale) for _, run, _ in runs]
     points = []
-    for (name, run, kind), height, label_y in zip(runs, heights, _apart(heights), strict=True):
+    for (name, run, kind), place, height, label_y in zip(runs, places, heights, _apart(heights), strict=True):
+        near = [other for other in places if abs(other - place) < _LABEL_GAP]
+        label_x = min(near) - 4 if place > 55 else max(near) + 4
         estimate, size = run["metrics"][metric], run["quantized"]["bytes"]
         title = f"{name}: {text.figure('bytes', size)}, {metric} {text.figure(metric, estimate['value'])}"
         span = None if None in (estimate["low"], estimate["high"]) else (y.at(estimate["low"]), y.at(estimate["high"]))
-        points.append(Point(x.at(size / scale), height, title, name, label_y, span, kind))
+        points.append(Point(place, height, title, name, (label_x, label_y), span, kind))
     uprights = [(x.at(whole / scale), f"float, {text.figure('bytes', whole)}")]
     return Plot(x, y, points=points, uprights=uprights, levels=[(y.at(at), label) for at, label in limits.items()])
 

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from quantkit.base.units import format_size
+from quantkit.evaluation.wording import percent
 
 Document = dict[str, Any]
 
@@ -47,7 +48,7 @@ def figure(name: str, value: float | None) -> str:
     if name.endswith("bytes"):
         return format_size(value)
     if name.endswith(_SHARES):
-        return f"{value:+.2%}" if name.endswith("_delta") else f"{value:.2%}"
+        return f"{value:+.2%}" if name.endswith("_delta") else percent(value, 2)
     if isinstance(value, int):
         return f"{value:,}"
     if name.endswith("_db"):

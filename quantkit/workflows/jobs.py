@@ -66,7 +66,9 @@ def read_jobs(paths: str | Path | Iterable[str | Path]) -> list[Run]:
         try:
             runs += _runs(file, recipes)
         except InputError as error:
-            faults[file] = str(error) if str(error).startswith(f"{file}: ") else f"{file}: {error}"
+            faults[file] = (
+                str(error) if str(error).startswith(f"{file}: ") else f"{file}: {error}".replace(": Options: ", ": ", 1)
+            )
     # A recipe may lie among the jobs that name it.
     messages = [fault for file, fault in faults.items() if file.resolve() not in recipes]
     owners: dict[str, Run] = {}

@@ -7,6 +7,7 @@ import pytest
 
 import quantkit
 from quantkit.evaluation.baseline import DIRECTIONS, Baseline
+from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import Mean, Spread
 from quantkit.evaluation.tasks import TASKS
 from support.reports import quantized_pair, unknown_model, valid
@@ -114,6 +115,17 @@ def test_a_heavy_tail_hides_no_regression_and_raises_few_false_alarms(home):
 
     assert sum(fails(seed, 1) for seed in range(30)) <= 1
     assert all(fails(seed, 6) for seed in range(30))
+
+
+@pytest.mark.parametrize(("name", "none", "sign"), [("perplexity_ratio", 1, 1), ("accuracy_delta", 0, -1)])
+def test_a_baselines_luck_is_not_asked_for_again(home, name, none, sign):
+    def report(cost):
+        value = none + sign * cost
+        metrics = {name: Estimate(value, value - 0.01, value + 0.01, True)}
+        return replace(Baseline.read(home / "old.json").report, metrics=metrics, spread={})
+
+    assert [Baseline.read(report(-0.05)).checks(report(cost))[0].passed for cost in (0.019, 0.021)] == [True, False]
+    assert [Baseline.read(report(0.05)).checks(report(cost))[0].passed for cost in (0.069, 0.071)] == [True, False]
 
 
 def test_every_metric_has_a_worse_direction():
