@@ -54,7 +54,10 @@ def _unfit_card() -> str | None:
 
     try:
         capability = int(cupy.cuda.Device().compute_capability)
+        cupy.cuda.runtime.memGetInfo()  # the first call that needs a context, which a full or busy card refuses
     except cupy.cuda.runtime.CUDARuntimeError as error:
+        if "cudaErrorMemoryAllocation" in str(error):
+            return "other programs have left too little of the GPU's memory free"
         return f"no usable NVIDIA GPU was found ({str(error).partition(':')[0]})"
     if capability < 80:
         return f"this GPU has compute capability {capability / 10}, and 8.0 (Ampere) or later is needed"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from quantkit.base.units import format_size
 
 _BUSY_SECONDS = 0.01  # longer than a step of decoding, for which waking from sleep would be too slow
 _QUEUED_BYTES = 2**16  # CUDA queues copies up to this size, and waits for its stream before a larger one
+
+_marks: deque[Any] = deque(maxlen=2)
 
 
 class Indices(cupy.ndarray):
@@ -64,12 +67,19 @@ def zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Tensor:
     return x
 
 
-def wait() -> None:
-    """For the queued work. CUDA's own waits cannot be interrupted, and a large batch takes seconds."""
-    stream, start = cupy.cuda.get_current_stream(), time.perf_counter()
-    while not stream.done:
+def wait(event: Any = None) -> None:
+    """For an event, or all the queued work. CUDA's own waits cannot be interrupted."""
+    work, start = event or cupy.cuda.get_current_stream(), time.perf_counter()
+    while not work.done:
         if time.perf_counter() - start > _BUSY_SECONDS:
             time.sleep(_BUSY_SECONDS / 50)
+
+
+def pace() -> None:
+    """Wait for what was queued before the last call. A process cannot exit until its queue is empty."""
+    _marks.append(cupy.cuda.get_current_stream().record(cupy.cuda.Event(disable_timing=True)))
+    if len(_marks) > 1:
+        wait(_marks[0])
 
 
 def on_host(x: Tensor) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.backends.checks import check_indices, check_matrix
 from quantkit.backends.cuda import graphs, inputs, one_row, weights
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat, tensor_map
-from quantkit.backends.cuda.memory import dense, empty, on_device
+from quantkit.backends.cuda.memory import dense, empty, on_device, pace
 from quantkit.backends.cuda.operands import BF16, F32, FORMATS, Codes, Matrix, Output, Window
 from quantkit.backends.protocol import Tensor
 from quantkit.backends.specs import ConvSpec, LinearSpec, TableSpec
@@ -16,6 +16,7 @@ from quantkit.quant import InputPlan
 from quantkit.quant.matrices import restored
 
 _FEW_ROWS = 16  # up to here, reading the weights costs more than multiplying without tensor cores
+_LONG_PRODUCT = 2**38  # multiplications: 10 ms in float32 on an H100. Ctrl-C must not wait for a queue of these
 _WIDENED_VALUES = 2**27  # 512 MiB of scratch for weights widened to float32
 
 # The shared memory that tiles.cu and hopper.cu lay out.
@@ -35,6 +36,8 @@ class Linear:
         matrix = self.matrix
         check_matrix(x, matrix.width)
         out = Output.of((len(x), matrix.rows), self.bias, activation, residual, self.gated)
+        if out.rows * matrix.rows * matrix.width >= _LONG_PRODUCT and not graphs.recording():
+            pace()
         if self.rounding is None:
             _float_product(inputs.transformed(dense(x), self.passes), matrix, out, self.narrow)
         elif out.rows == 1 and self.fuses:

@@ -61,6 +61,11 @@ def test_no_card(cupy):
     assert_refused(r"no usable NVIDIA GPU was found \(cudaErrorNoDevice\)")
 
 
+def test_a_card_too_full_to_start_on(cupy):
+    cupy.cuda.runtime.memGetInfo.side_effect = RuntimeError("cudaErrorMemoryAllocation: out of memory")
+    assert_refused("too little of the GPU's memory")
+
+
 @pytest.mark.parametrize(("capability", "reason"), [("75", "7.5, and 8.0"), ("120", "newer than the installed")])
 def test_a_card_too_old_or_too_new(cupy, capability, reason):
     cupy.cuda.Device().compute_capability = capability

@@ -92,3 +92,15 @@ def test_the_product_for_other_cards_gives_hoppers_bits(ops, kind, monkeypatch):
     expected, ampere = run_linear(ops, x, spec, "relu"), products.card()._replace(capability=80)
     monkeypatch.setattr(products, "card", lambda: ampere)
     np.testing.assert_array_equal(run_linear(ops, x, spec, "relu"), expected)
+
+
+def test_the_host_does_not_run_far_ahead_of_long_products(ops):
+    """Whatever is queued must finish before an interrupted process can exit."""
+    import cupy
+
+    layer, x = ops.pack_linear(LinearSpec(np.ones((8192, 8192), np.float32))), cupy.ones((4096, 8192), np.float32)
+    ends = []
+    for _ in range(12):
+        ops.linear(x, layer)
+        ends.append(cupy.cuda.get_current_stream().record())
+    assert ends[-3].done
