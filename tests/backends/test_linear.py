@@ -186,7 +186,8 @@ def test_very_small_and_very_large_inputs(ops, kind, gain):
 def test_16_bit_weights_widen_exactly(ops, dtype):
     """Every finite f16, denormals too, and every normal bf16."""
     values = np.arange(2**16, dtype=np.uint16).view(dtype)
-    wide = values.astype(np.float32)
+    with np.errstate(invalid="ignore"):  # Arm warns of signalling NaNs
+        wide = values.astype(np.float32)
     weight = np.where(np.isfinite(wide) & (np.abs(wide) >= formulas.TINY), values, values[0]).reshape(-1, 16)
     y = run_linear(ops, np.eye(16, dtype=np.float32), LinearSpec(weight))
     np.testing.assert_array_equal(y, weight.astype(np.float32).T)
