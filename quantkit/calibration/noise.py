@@ -20,11 +20,39 @@ from quantkit.calibration.statistics import evening
 from quantkit.calibration.workshop import Engine, Workshop
 from quantkit.quant import InputPlan
 from quantkit.quant.arrays import namespace
+from quantkit.quant.matrices import Weight
+from quantkit.quant.scheme import Scheme, Shape
 from quantkit.quant.sources import Held, Source
 
 Variants = Mapping[str, Sequence[Source]]  # rounded stand-ins for each weight
 
 _MOST_OUTPUTS = 1 << 22  # of a batch, which spares a vocabulary's product most of its rows
+
+
+@dataclass(frozen=True, eq=False)
+class WeightsOnly:
+    """A source whose inputs are transformed as before, but not rounded."""
+
+    source: Source
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.source.scheme
+
+    @property
+    def plan(self) -> InputPlan:
+        return InputPlan("float", self.source.plan.transforms)
+
+    @property
+    def nbytes(self) -> int:
+        return self.source.nbytes
+
+    def load(self, mapped: bool = False) -> Weight:
+        return self.source.load(mapped)
 
 
 @dataclass
@@ -110,11 +138,11 @@ def _noise(ops: Backend, layer: nn.Weighted, sources: Sequence[Source], x: Tenso
     exact = output(layer.source)
     weights, activations = np.zeros(len(sources)), np.zeros(len(sources))
     for index, source in enumerate(sources):
-        weight = source.load()
-        unrounded = output(Held(weight, InputPlan("float", source.plan.transforms)))
+        held = Held(source.load(), source.plan)
+        unrounded = output(WeightsOnly(held))
         weights[index] = _energy(unrounded - exact, gains)
         if source.plan.activations != "float" and not isinstance(layer, nn.Embedding):
-            activations[index] = _energy(output(Held(weight, source.plan)) - unrounded, gains)
+            activations[index] = _energy(output(held) - unrounded, gains)
     return Noise(_energy(exact, gains), weights, activations)
 
 

@@ -32,6 +32,8 @@ from quantkit.quant.settings import Settings
 
 Choices = Mapping[str, Sequence[Settings]]  # every way in which each tensor is wanted
 
+_BLIND_JOBS = 16  # together: enough for a cluster, and few enough for progress to show
+
 
 @dataclass
 class Rounded:
@@ -46,9 +48,11 @@ def round_model(built: Built, choices: Choices, batches: list[Path], workshop: W
     work = _Work(built, choices, batches, workshop)
     total = sum(math.prod(built.tensors[name].shape) * len(ways) for name, ways in choices.items())
     with progress.track("Calibrating" if batches else "Rounding", total) as advance:
-        for job, tensor in work.run():
-            work.rounded.tensors[job.matrix.info.name, job.settings] = tensor
-            advance(math.prod(tensor.shape))
+        for jobs in work.run():
+            for job, tensor in zip(jobs, workshop.executor.map(round_tensor, jobs), strict=True):
+                work.rounded.tensors[job.matrix.info.name, job.settings] = tensor
+            # All at once, or the first estimate would charge a whole stage's statistics to one tensor.
+            advance(sum(math.prod(job.matrix.info.shape) for job in jobs))
     return work.rounded
 
 
@@ -59,9 +63,11 @@ class _Work:
         self.rounded = Rounded()
         self.energies: dict[str, np.ndarray] = {}
 
-    def run(self) -> Iterator[tuple[Job, Quantized]]:
+    def run(self) -> Iterator[list[Job]]:
+        """Each list must be done before the next is asked for."""
         observed = self._those("needs_data", self.waiting) if self.batches else frozenset()
-        yield from self._round(self._blind([name for name in self.waiting if name not in observed]))
+        blind = self._blind([name for name in self.waiting if name not in observed])
+        yield from (blind[start : start + _BLIND_JOBS] for start in range(0, len(blind), _BLIND_JOBS))
         if observed:
             network = self.built.network
             walk = Walk(network, self.batches, self.workshop)
@@ -72,7 +78,7 @@ class _Work:
                 if self.waiting:
                     yield from self._stage(walk, stage, passes[stage])
                 walk.leave(stage)
-        yield from self._round(self._blind(list(self.waiting)))  # layers that no input reached
+        yield self._blind(list(self.waiting))  # layers that no input reached
 
     def _those(self, question: str, names: Iterable[str]) -> frozenset[str]:
         """The waiting tensors for which any wanted settings answer yes."""
@@ -93,10 +99,7 @@ class _Work:
         ways = [(name, settings) for name in names for settings in self.waiting.pop(name)]
         return [self._job(self._matrix(name), way, way.plan_for(tensors[name])) for name, way in ways]
 
-    def _round(self, jobs: list[Job]) -> Iterator[tuple[Job, Quantized]]:
-        return zip(jobs, self.workshop.executor.map(round_tensor, jobs), strict=True)
-
-    def _stage(self, walk: Walk, stage: int, passes: list[list[nn.Weighted]]) -> Iterator[tuple[Job, Quantized]]:
+    def _stage(self, walk: Walk, stage: int, passes: list[list[nn.Weighted]]) -> Iterator[list[Job]]:
         """One run over the data is enough, save where Hessians need room or ranges follow smoothing."""
         layers = [layer for members in passes for layer in members if layer.path in self.waiting]
         unread = {layer.path: getattr(layer, "gain", None) for layer in layers if layer.path not in self.energies}
@@ -119,7 +122,7 @@ class _Work:
             walk.network.release()
             here = {layer.path for layer in members}
             ready = {group: found.moments.pop(group) for group in list(found.moments) if here.issuperset(group)}
-            yield from self._round([job for pair in ready.items() for job in self._jobs(*pair, found, smooths, gains)])
+            yield [job for pair in ready.items() for job in self._jobs(*pair, found, smooths, gains)]
             for moments in ready.values():
                 moments.products = None  # whoever still holds a job must not keep its Hessian
             if self.workshop.memory is not None:

@@ -52,12 +52,13 @@ def _show(found: dict[str, Any], top: int) -> None:
     from quantkit.report.text import counted, figure
 
     data, layers, measure = found["data"], found["layers"], found["measure"]
-    _line(f"{found['model']} ({found['task']}) on {data['name']}: {counted(data['units'], data['unit'])}")
+    name = "the built-in sample" if data["builtin"] else data["name"]
+    _line(f"{found['model']} ({found['task']}) on {name}: {counted(data['units'], data['unit'])}")
     _line(
-        f"The model's {measure} is {figure(measure, found['error'])}, and its layers' one at a time add up to "
-        f"{figure(measure, found['sum_of_layers'])}: {found['weights_share']:.0%} from weights, "
-        f"{found['activations_share']:.0%} from their inputs."
+        f"The model's {measure} is {figure(measure, found['error'])}: {found['weights_share']:.0%} from weights, "
+        f"and {found['activations_share']:.0%} from their inputs."
     )
+    _line(f"Quantized one at a time, the layers' errors sum to {figure(measure, found['sum_of_layers'])}.")
     terminal.show()
     terminal.show_table(_COLUMNS, map(_row, layers[: top or None]), left=2)
     if rest := layers[top or len(layers) :]:

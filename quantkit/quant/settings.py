@@ -52,7 +52,7 @@ class Settings:
 
     def scheme_for(self, tensor: TensorInfo) -> Scheme:
         scheme = Scheme(self.granularity, self.block_size, self.bits, self.affine, self.scale_dtype)
-        return scheme.for_convolution(tensor.shape) if tensor.role == "conv" else scheme
+        return scheme.for_convolution(tensor.shape) if len(tensor.shape) > 2 else scheme
 
     def smooths(self, tensor: TensorInfo) -> bool:
         return self.smooth and _has_plain_inputs(tensor) and tensor.shape[tensor.input_axis] >= _FEWEST_SMOOTHED
@@ -88,7 +88,7 @@ class Settings:
         """As much of the input's plan as needs no data: calibration adds smoothing and static scales."""
         rotation = self.rotation_for(tensor)
         activations = "dynamic" if self.activations == "static" else self.activations
-        rounded = activations != "float" and tensor.role in _RUN_ROLES
+        rounded = activations != "float" and tensor.role != "embedding"  # "other" may run later, with a borrowed config
         affine = self.affine_activations and rounded and self.scheme_for(tensor).granularity != "block"
         return InputPlan(activations if rounded else "float", (rotation,) if rotation else (), affine)
 

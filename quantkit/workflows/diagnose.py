@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,8 @@ from quantkit.base.errors import InputError, collecting_warnings
 from quantkit.calibration.batches import write_batches
 from quantkit.calibration.folding import recorded_folds, unfolded
 from quantkit.calibration.matrix import Matrix
-from quantkit.calibration.noise import Noise, measure_noise
-from quantkit.calibration.probes import measure_name, run_probes
+from quantkit.calibration.noise import Noise, WeightsOnly, measure_noise
+from quantkit.calibration.probes import Probe, measure_name, run_probes
 from quantkit.checkpoint import Checkpoint
 from quantkit.evaluation.result import SCHEMA_VERSION, json_ready
 from quantkit.evaluation.weight_error import decibels
@@ -32,6 +34,8 @@ from quantkit.workflows.cluster import spread
 from quantkit.workflows.evaluate import environment
 from quantkit.workflows.outputs import the_quantized_model
 from quantkit.workflows.subjects import open_pair
+
+_SPLIT_BY_PROBE = 12  # layers
 
 
 @dataclass(frozen=True)
@@ -87,12 +91,13 @@ def diagnose(
         tokens = None if options.window or options.min_context else calibrating.probe_tokens(network)
         batches = write_batches(used, workshop.folder / "probe", tokens)
         noises = measure_noise(network, {name: [source] for name, source in sources.items()}, batches, workshop)
-        names = [name for name in sources if name in noises]
-        probes = [*({name: sources[name]} for name in names), sources]
-        *errors, whole = run_probes(network, probes, batches, workshop, options.min_context).tolist()
+        probe = partial(run_probes, network, batches=batches, workshop=workshop, min_context=options.min_context)
+        *alone, whole = probe([*({name: sources[name]} for name in noises), sources]).tolist()
+        errors = dict(zip(noises, alone, strict=True))
+        from_weights, whole_from_weights = _split(probe, sources, noises, errors, whole)
     layers = [
-        _layer(built, name, quantized.tensors[name], noises[name], error, share)
-        for name, error, share in zip(names, errors, _shares(errors), strict=True)
+        _layer(built, name, quantized.tensors[name], noises[name], errors[name], share, from_weights[name])
+        for name, share in zip(errors, _shares(alone), strict=True)
     ]
     layers.sort(key=lambda layer: -layer.share)
     return Diagnosis(
@@ -100,9 +105,9 @@ def diagnose(
         task=network.traits.task,
         measure=measure_name(network),
         error=whole,
-        sum_of_layers=sum(errors),
-        weights_share=sum(layer.weights_share for layer in layers),
-        activations_share=sum(layer.activations_share for layer in layers),
+        sum_of_layers=sum(alone),
+        weights_share=whole_from_weights,
+        activations_share=1 - whole_from_weights,
         layers=layers,
         suggestions=suggestions(built, quantized, str(model), layers, data_options, architecture),
         data=shelf.describe(used),
@@ -122,6 +127,32 @@ def _standing_alone(built: Built, quantized: Checkpoint) -> dict[str, Source]:
     }
 
 
+def _split(
+    probe: Callable[[Sequence[Probe]], np.ndarray],
+    sources: Mapping[str, Source],
+    noises: Mapping[str, Noise],
+    errors: Mapping[str, float],
+    whole: float,
+) -> tuple[dict[str, float], float]:
+    """The weights' part in each layer's error, and in the model's.
+
+    The model and its costliest layers run again with float activations. The rest split as their own noise does.
+    """
+    parts = {name: _part(noise.weights[0], noise.weights[0] + noise.activations[0]) for name, noise in noises.items()}
+    rounding = [name for name in errors if noises[name].activations[0]]
+    if not rounding:
+        return parts, 1.0
+    costliest = sorted(rounding, key=lambda name: -errors[name])[:_SPLIT_BY_PROBE]
+    unrounded = {name: WeightsOnly(source) for name, source in sources.items()}
+    *alone, together = probe([*({name: unrounded[name]} for name in costliest), unrounded]).tolist()
+    parts |= {name: _part(error, errors[name]) for name, error in zip(costliest, alone, strict=True)}
+    return parts, _part(together, whole)
+
+
+def _part(part: float, whole: float) -> float:
+    return float(min(max(part / whole, 0), 1)) if 0 < whole < math.inf and math.isfinite(part) else 1.0
+
+
 def _shares(errors: list[float]) -> list[float]:
     """Layers that make the output overflow share all of the blame."""
     values = np.array(errors)
@@ -129,11 +160,12 @@ def _shares(errors: list[float]) -> list[float]:
     return list((values / (values.sum() or 1)).tolist())
 
 
-def _layer(built: Built, name: str, source: Source, noise: Noise, error: float, share: float) -> Layer:
+def _layer(
+    built: Built, name: str, source: Source, noise: Noise, error: float, share: float, from_weights: float
+) -> Layer:
     tensor, plan = built.tensors[name], source.plan
     summary = Matrix(tensor, built.checkpoint.tensors[name]).summary()
     weights, activations = float(noise.weights[0]), float(noise.activations[0])
-    from_inputs = activations / (weights + activations) if 0 < activations < math.inf else 0.0
     rounds_inputs = plan.activations != "float" and tensor.role != "embedding"
     typical = math.sqrt(summary.energy.sum() / math.prod(tensor.shape))
     return Layer(
@@ -144,8 +176,8 @@ def _layer(built: Built, name: str, source: Source, noise: Noise, error: float, 
         bytes=source.nbytes,
         error=error,
         share=share,
-        weights_share=share * (1 - from_inputs),
-        activations_share=share * from_inputs,
+        weights_share=share * from_weights,
+        activations_share=share * (1 - from_weights),
         weight_sqnr_db=decibels(noise.signal, weights),
         activation_sqnr_db=decibels(noise.signal, activations) if rounds_inputs else None,
         weight_outlier=summary.peak / typical if typical else None,

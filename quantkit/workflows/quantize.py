@@ -61,9 +61,11 @@ def quantize(
     path = choose_output(checkpoint, output, resolved.defaults.bits, force)
     built = build(checkpoint, architecture)
     if built.known is None and built.tensors and resolved.target is None:
+        asked = resolved.defaults
+        unmet = asked.rotate or asked.smooth or asked.gptq or asked.activations == "static"
         warn(
             f"No known architecture, as {built.why_unknown}. The weights are quantized, but accuracy cannot be measured"
-            + ("." if resolved.preset == "plain" else ", and nothing is calibrated or rotated.")
+            + (", and nothing is calibrated or rotated." if unmet else ".")
         )
     chosen = choose_settings(built, resolved)
     tensors = built.tensors

@@ -103,6 +103,17 @@ def test_a_quantized_model_is_not_rounded_again(cli, llama):
     cli("quantize", "tiny-int8").refused("already quantized")
 
 
+@pytest.mark.parametrize("kind", ["llama", "resnet"])
+def test_a_config_that_is_borrowed_later_gives_the_same_figures(cli, tmp_path, kind):
+    model = tiny.write_model(kind, tmp_path / "folder")
+    (tmp_path / "lone.safetensors").write_bytes((model / "model.safetensors").read_bytes())
+    assert cli("quantize", model).status == cli("quantize", "lone.safetensors").status == 0
+    known, late = (
+        cli("eval", *words, "--limit", 2, "--json") for words in (["folder-int8"], ["lone-int8", "--config", model])
+    )
+    assert known.json["metrics"]["kl"] == late.json["metrics"]["kl"]
+
+
 def test_only_matrices_are_quantized(cli, tmp_path):
     square = np.ones((32, 32), np.float32)
     kept = {"s.weight": np.float32(2), "e.weight": np.zeros((0, 4), np.float32), "i.weight": square.astype(np.int32)}

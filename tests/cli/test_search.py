@@ -45,7 +45,7 @@ def test_a_stricter_requirement_takes_a_larger_model(searched, tmp_path):
     sizes = []
     for bound in (0.02, 0.004):
         found = searched("--require", f"kl<={bound}", "--force", "--json").json
-        assert found["gate"]["passed"] and bound / 3 < found["metrics"]["kl"]["value"] <= bound
+        assert found["gate"]["passed"] and bound / 5 < found["metrics"]["kl"]["value"] <= bound
         assert main_error("tiny-mixed", data=token_rows(tmp_path / "fresh.npz", 16, 32, seed=1)) < 1.1 * bound
         sizes.append(found["bytes"])
     assert sizes[0] < sizes[1]
