@@ -61,6 +61,13 @@ class Pass {
       float* own = reinterpret_cast<float*>(histories.get()) + floats_before(sequence.room_before);
       return history(own + task.kv_head * history_floats(sequence.room, dim_, width_), sequence);
     };
+    for (size_t index = 0; cache && index < sequences_.size(); ++index) {
+      const Sequence& sequence = sequences_[index];
+      const int64_t length = (*cache->lengths)[index].exchange(sequence.first_key + sequence.tokens);
+      for (int64_t kv_head = 0; length < sequence.first_key && kv_head < layer_.kv_heads; ++kv_head) {
+        clear(shared({&sequence, kv_head, 0, 0}), length, sequence.first_key);
+      }
+    }
     const auto run_all = [&](const std::vector<Task>& tasks, bool at_once, auto body) {
       const int64_t count = int64_t(tasks.size());
       pool.run_ranges(count, at_once ? count : 1, [&](int64_t index, int64_t end) {
@@ -148,6 +155,12 @@ class Pass {
     }
   }
 
+  // Positions that a caller skipped hold zeros.
+  void clear(const History& past, int64_t key, int64_t end) const {
+    const std::vector<float> zeros(dim_);
+    for (; key < end; ++key) kernels_.remember(past, {zeros.data(), zeros.data(), 0, 0, key, 1});
+  }
+
   void remember_and_attend(const Task& task, const History& past) const {
     remember({task.sequence, task.kv_head, 0, task.sequence->tokens}, past);
     for (int64_t first = task.first, size = kMostTaskGroups * kGroupRows; first < task.end; first += size) {
@@ -215,7 +228,7 @@ class Pass {
     const int64_t end = groups[count - 1].end_seen[groups[count - 1].rows - 1];
     for (int64_t slab = groups[0].first_seen[0] / kKeySlab * kKeySlab; slab < end; slab += kKeySlab) {
       for (int64_t group = 0; group < count; ++group) {
-        if (slab + kKeySlab >= end && count > 1) fetch_ahead(task, task.first + group * kGroupRows);
+        if (slab + kKeySlab >= end && sequence.tokens > kGroupRows) fetch_ahead(task, task.first + group * kGroupRows);
         kernels_.advance(groups[group], past, slab, scratch);
       }
     }
@@ -259,9 +272,11 @@ KvCache::KvCache(const Engine& engine, const Attention& layer, int64_t sequences
       head_dim(layer.head_dim),
       lanes(engine.kernels().floats->lanes) {
   layer.check();
+  require(capacity > 0, "A cache must have room for a token.");
   const int64_t room = round_up(checked_product({capacity}), 2 * lanes);
-  data =
-      lasting_buffer(checked_product({sequences, kv_heads, history_floats(room, head_dim, 2 * lanes), sizeof(float)}));
+  data = transient_buffer(
+      checked_product({sequences, kv_heads, history_floats(room, head_dim, 2 * lanes), sizeof(float)}));
+  lengths = std::make_shared<std::vector<std::atomic<int64_t>>>(sequences);
 }
 
 Tensor attention(const Engine& engine, const Tensor& qkv, const Attention& layer, const Tensor& offsets,

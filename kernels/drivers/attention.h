@@ -26,7 +26,8 @@ struct KvCache {
 
   int64_t sequences, capacity, kv_heads, head_dim;
   int lanes;
-  Buffer data;
+  Buffer data;  // reused memory, since fresh pages would cost a prompt several percent
+  std::shared_ptr<std::vector<std::atomic<int64_t>>> lengths;  // of each sequence; what lies past it is not set
 };
 
 Tensor attention(const Engine& engine, const Tensor& qkv, const Attention& layer, const Tensor& offsets,

@@ -191,19 +191,19 @@ void Matrix::multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, 
 
 void Matrix::multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destination* destination) const {
   thread_local Scratch wide_room;
-  const int64_t chunks = tile.blocks * tile.span / kChunk, groups = ceil_div(rows, kGroupRows);
+  const int64_t chunks = tile.blocks * tile.span / kChunk;
   const bool own_sums = tile.accumulate || !destination;
   TileKernel multiply = kernel();
 
   // The groups share out the fetching of the next weights, so that memory and arithmetic overlap throughout.
   int64_t unfetched = ceil_div(tile.blocks * panel_block_bytes_, kCacheLine * chunks);
-  const int64_t lines = ceil_div(unfetched, groups);
+  const int64_t lines = ceil_div(unfetched * kGroupRows, rows);
   if (!integers_ && storage_ != Storage::f32 && rows > (storage_ == Storage::bf16 ? kMostBfloatRows : kFewRows)) {
     float* wide = wide_room.get<float>(chunks * kChunk * panel_width());
     floats_.widen[int(storage_)](tile, wide);
     tile.weights = reinterpret_cast<const uint8_t*>(wide);
     multiply = floats_.tile[int(Storage::f32)];
-  } else if (groups == 1) {
+  } else if (rows <= kFewRows) {
     tile.ahead = beyond(tile.weights, kStreamAhead);
   }
 

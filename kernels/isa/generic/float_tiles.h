@@ -74,7 +74,7 @@ class FloatTile {
     for (int panel = 0; panel < kPanels; ++panel) readers[panel].start(tile.weights + panel * tile.apart);
     const float* x = reinterpret_cast<const float*>(tile.inputs) + first * kChunk;
     const int64_t span = Reader::span(tile);
-    Fetcher fetcher(tile, first);
+    Fetcher fetcher(tile);
     for (int64_t blocks = Reader::blocks(tile); blocks > 0; --blocks) {
       QK_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) readers[panel].start_block(tile);

@@ -71,7 +71,7 @@ class IntegerTile {
 
   static QK_NOINLINE void run(const Tile& tile, int first) {
     const int64_t scale_bytes = BlockScales(tile, tile.weights).codes - tile.weights;
-    Cursor at{tile.inputs + first * kRowBytes, tile.weights, tile.apart, Fetcher(tile, first)};
+    Cursor at{tile.inputs + first * kRowBytes, tile.weights, tile.apart, Fetcher(tile)};
     alignas(kCacheLine) int32_t totals[kSums * kLanes];
     for (int64_t index = 0; index < tile.blocks; ++index) {
       const int32_t* header = at.header(first);
@@ -107,7 +107,7 @@ class IntegerTile {
       clear_rows(out, kPanels * kRows);
     }
     const int64_t span = tile.span;
-    Cursor at{tile.inputs + first * kRowBytes, tile.weights, tile.apart, Fetcher(tile, first)};
+    Cursor at{tile.inputs + first * kRowBytes, tile.weights, tile.apart, Fetcher(tile)};
     for (int64_t blocks = tile.blocks; blocks > 0; --blocks) {
       const int32_t* header = at.header(first);
       const uint8_t* block = at.weights;
@@ -223,9 +223,8 @@ struct IntegerTiles {
     using Kernel = IntegerTile<Dot, kBits, kRows, kPanels>;
     if (!tile.biased || (Kernel::kNarrow && tile.span > kNarrowSpan)) return Kernel::run(tile, first);
     if constexpr (kRows > 6) {  // six rows already hide the product's latency, and leave registers for the float sums
-      using Half = IntegerTile<Dot, kBits, kRows / 2, 1>;
-      Half::run_biased(tile, first);
-      Half::run_biased(tile, first + kRows / 2);
+      in_halves(tile, first, kRows,
+                [](const Tile& half, int row, int) { IntegerTile<Dot, kBits, kRows / 2, 1>::run_biased(half, row); });
     } else {
       Kernel::run_biased(tile, first);
     }

@@ -23,10 +23,10 @@ struct BlockScales {
   const uint8_t *scales, *zero_points, *codes;
 };
 
-// Brings in later weights, a little for each chunk. Of the kernels that cover a group, the first does it.
+// Brings in later weights, a little for each chunk.
 class Fetcher {
  public:
-  QK_INLINE Fetcher(const Tile& tile, int first_row) : at_(tile.ahead), lines_(first_row ? 0 : tile.ahead_lines) {}
+  QK_INLINE explicit Fetcher(const Tile& tile) : at_(tile.ahead), lines_(tile.ahead_lines) {}
 
   QK_INLINE void next() {
     QK_ROLLED
@@ -50,6 +50,17 @@ QK_INLINE void fetch_stream(const uint8_t* weights) {
 // How many panels the sums of so few rows leave registers for. More than four gain no bandwidth.
 constexpr int streams(int rows) { return int(smaller(4, kTileRows / rows)); }
 
+// Calls run(tile, first row, rows) for each half of the rows, with half of the fetching.
+template <class Run>
+QK_INLINE void in_halves(const Tile& tile, int first, int rows, Run run) {
+  Tile half = tile;
+  half.ahead_lines = tile.ahead_lines / 2;
+  run(half, first, rows / 2);
+  half.ahead += half.ahead_lines * tile.blocks * tile.span / kChunk * kCacheLine;
+  half.ahead_lines = tile.ahead_lines - half.ahead_lines;
+  run(half, first + rows / 2, rows - rows / 2);
+}
+
 // Covers `rows` rows from `first` with Tiles::run. Heights of 7 and 9 to 11 are not worth their compile time.
 template <class Tiles, int kMost, int kRows = kMost>
 void cover_rows(const Tile& tile, int first, int rows) {
@@ -62,8 +73,7 @@ void cover_rows(const Tile& tile, int first, int rows) {
     }
     cover_rows<Tiles, kMost, kRows - 1>(tile, first, rows);
   } else {
-    cover_rows<Tiles, kMost>(tile, first, rows / 2);
-    cover_rows<Tiles, kMost>(tile, first + rows / 2, rows - rows / 2);
+    in_halves(tile, first, rows, cover_rows<Tiles, kMost>);
   }
 }
 

@@ -41,3 +41,13 @@ def test_a_prompt_is_the_same_in_pieces_that_cut_the_panels(kernels, window):
         for start, piece in zip(starts, np.split(qkv, starts[1:]), strict=True)
     ]
     np.testing.assert_array_equal(np.concatenate(pieces), ops.attention(qkv, layer, Sequences.of(ops, [600])))
+
+
+def test_a_new_cache_shows_nothing_of_an_earlier_one(kernels):
+    ops, spec = backend_named(kernels), AttentionSpec(2, 2, 32, 0.2, causal=True)
+    layer, qkv = ops.pack_attention(spec), np.zeros((300, spec.input_width), np.float32)
+    qkv[-1] = normal(spec.input_width)
+    expected = ops.attention(qkv, layer, Sequences.of(ops, [300]))[-1:]
+    ops.attention(qkv + np.nan, layer, Sequences.of(ops, [300]), ops.new_cache(layer, 1, 300))
+    skipping = ops.attention(qkv[-1:], layer, Sequences.of(ops, [1], [299]), ops.new_cache(layer, 1, 300))
+    np.testing.assert_array_equal(skipping, expected)
