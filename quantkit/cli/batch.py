@@ -51,7 +51,9 @@ def command(
 def _show(batch: dict[str, Any]) -> None:
     from quantkit.report import jobs
 
-    terminal.show_table(jobs.COLUMNS, map(jobs.row, batch["jobs"]), left=3)
+    skipped = jobs.COLUMNS.index("95% interval")  # too wide for a terminal beside the rest
+    columns, *rows = (row[:skipped] + row[skipped + 1 :] for row in (jobs.COLUMNS, *map(jobs.row, batch["jobs"])))
+    terminal.show_table(columns, rows, left=3)
     terminal.show()
     for entry in batch["jobs"]:
         for fault in jobs.faults(entry):

@@ -124,7 +124,8 @@ class Cluster:
             news.clear()
             if time.monotonic() - looked >= _POLL_SECONDS:
                 with self._explained():
-                    slots = {worker: 1 if alone else threads for worker, threads in self._workers().items()}
+                    workers = self._workers(unless=lambda: bool(pending) and pending[0][0].status == "error")
+                slots = {worker: 1 if alone else threads for worker, threads in workers.items()}
                 looked = time.monotonic()
             busy = Counter(worker for future, worker in pending if not future.done())
             while more and len(pending) < _AHEAD * sum(slots.values()):
@@ -173,10 +174,10 @@ class Cluster:
             ) from error
         raise error
 
-    def _workers(self) -> dict[str, int]:
-        """Their threads by address, once there is at least one."""
+    def _workers(self, unless: Callable[[], bool] = lambda: False) -> dict[str, int]:
+        """Their threads by address, once there is at least one or there is no more need to wait."""
         start, told = time.monotonic(), False
-        while not (workers := self._client.nthreads()):
+        while not (workers := self._client.nthreads()) and not unless():
             if time.monotonic() - start > NO_WORKER_SECONDS:
                 raise QuantkitError(f"{self._address}: no worker came. Start one with `dask worker {self._address}`.")
             if not told:

@@ -161,3 +161,14 @@ def test_the_error_by_layer_finds_a_coarse_layer(tmp_path):
     assert min(report.layers, key=lambda layer: layer["weight_sqnr_db"])["name"] == coarse
     assert report.blocks[1]["sqnr_db"] < report.blocks[0]["sqnr_db"] - 6
     assert report.metrics == quantkit.evaluate(model, window=32, limit=12).metrics
+
+
+@pytest.mark.parametrize(("form", "output"), [("gguf", "m.gguf"), ("onnx", "m.onnx")])
+def test_another_tools_file_gets_the_same_reports(cli, tmp_path, form, output):
+    pytest.importorskip({"onnx": "onnxruntime"}.get(form, form))
+    quantized_pair(tmp_path, "llama" if form == "gguf" else "distilbert-classifier", target=form)
+    assert cli("export", "--format", form, "-o", output).status == 0
+    reports = (f"--report=r.{end}" for end in ("html", "md", "xml"))
+    outcome = cli("eval", output, "--against", "float", *QUICK, "--json", *reports)
+    assert valid(outcome.json)["layers"] == []
+    assert "Size against error" in (tmp_path / "r.html").read_text(encoding="utf-8")

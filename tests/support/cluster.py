@@ -29,7 +29,8 @@ class Loopback:
         from distributed import Client
 
         file = self.folder / "scheduler.json"
-        self.scheduler = self._spawn("scheduler", "--port", "0", "--scheduler-file", str(file))
+        patience = {"DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "1"}  # two deaths are then one unit's fault
+        self.scheduler = self._spawn("scheduler", "--port", "0", "--scheduler-file", str(file), **patience)
         self.address = wait_until(lambda: self._address_in(file))
         self._client = Client(self.address, set_as_default=False, timeout=120)
 
@@ -45,12 +46,10 @@ class Loopback:
             self.processes.append(subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log))
         return self.processes[-1]
 
-    def grow(self, count, **environment):
+    def grow(self, count):
         """To `count` workers."""
         flags = ("--no-nanny", "--nthreads", "1", "--memory-limit", "0")
-        self.workers += [
-            self._spawn("worker", self.address, *flags, **environment) for _ in range(count - len(self.workers))
-        ]
+        self.workers += [self._spawn("worker", self.address, *flags) for _ in range(count - len(self.workers))]
         wait_until(lambda: len(self._client.nthreads()) == count)
 
     def kill_worker(self):

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import os
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import quantkit
+from quantkit.execution.cluster import LostUnitError
 from quantkit.workflows import job_runs
 from support.files import contents, edit_tensors
 from support.reports import valid
@@ -155,6 +157,19 @@ def test_an_unforeseen_fault_is_one_jobs_too(cli, jobs, monkeypatch):
     assert outcome.status == 3
     assert "ERROR lm: ZeroDivisionError" in outcome.out
     assert "1 passed, 1 could not run" in outcome.out
+
+
+def test_a_job_that_ends_its_workers_stops_no_other(cli, jobs, monkeypatch):
+    class Fragile:
+        def map(self, work, plans):
+            for plan in plans:
+                if plan.run.name == "lm":
+                    raise LostUnitError("Its workers died.")
+                yield work(plan)
+
+    monkeypatch.setattr("quantkit.workflows.batch.spread", lambda *_: contextlib.nullcontext((Fragile(), 1)))
+    outcome = cli("batch", jobs, "--json")
+    assert (outcome.status, [job["status"] for job in outcome.json["jobs"]]) == (3, [3, 0])
 
 
 def test_a_job_can_have_a_baseline_and_never_overwrites_it(cli, jobs):

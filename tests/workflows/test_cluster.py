@@ -12,7 +12,7 @@ import quantkit
 from quantkit.backends.native import kernel_sets
 from quantkit.base import progress
 from quantkit.base.errors import collecting_warnings, warn
-from quantkit.execution.cluster import connect
+from quantkit.execution.cluster import LostUnitError, connect
 from quantkit.workflows.cluster import spread
 from support.cluster import loopback
 from support.files import contents, edit_tensors, shard
@@ -140,6 +140,16 @@ def test_a_worker_that_differs_only_after_the_start_is_refused_too(cluster, tmp_
         version.write_text("2")
         with pytest.raises(quantkit.InputError, match="its version is 2"):
             list(executor.map(abs, [1]))
+
+
+def test_a_unit_that_ends_every_worker_and_then_no_worker_are_clear_errors(cluster, monkeypatch):
+    with spread(cluster.address) as (executor, _), pytest.raises(LostUnitError, match="--max-memory"):
+        list(executor.map(os._exit, [1]))
+    while cluster.workers:
+        cluster.kill_worker()
+    monkeypatch.setattr("quantkit.execution.cluster.NO_WORKER_SECONDS", 0.1)
+    with pytest.raises(quantkit.QuantkitError, match="dask worker"), spread(cluster.address):
+        pass
 
 
 @pytest.mark.parametrize("listening", [False, True])
