@@ -47,7 +47,8 @@ Conv::Conv(const Engine& engine, const std::vector<Weights>& weights, const std:
   require(!weights.empty() && weights.size() == biases.size(),
           "A convolution needs weights and a bias for each group.");
   const Weights& first = weights[0];
-  layout_ = {channels, first.width() / window.taps(), plan.rounded && !blocked};
+  const bool contiguous = first.blocks() == 1 || (first.block % kChunk == 0 && first.width() % first.block == 0);
+  layout_ = {channels, first.width() / window.taps(), contiguous, plan.rounded && !blocked};
   const bool blocks_fit = layout_.per_image ? first.blocks() == 1 && layout_.tap_width == channels
                                             : !plan.rounded || layout_.tap_width % first.block == 0;
   require(first.width() % window.taps() == 0 && 0 < channels && channels <= layout_.tap_width && blocks_fit,

@@ -1,17 +1,7 @@
 #include "drivers/patches.h"
 
-#include <cstring>
-
 namespace qk {
 namespace {
-
-template <int kBytes>
-void copy_chunks(const void* from, int64_t from_stride, void* to, int64_t count) {
-  for (int64_t chunk = 0; chunk < count; ++chunk) {
-    std::memcpy(static_cast<uint8_t*>(to) + chunk * kGroupRows * kBytes,
-                static_cast<const uint8_t*>(from) + chunk * from_stride, kBytes);
-  }
-}
 
 // Then the input's pixels are the product's rows as they lie.
 bool is_pointwise(const Window& window) {
@@ -27,8 +17,8 @@ Patches::Patches(Pool& pool, const Matrix& matrix, const PatchLayout& layout, co
       sweep_(sweep),
       x_(x),
       scales_(std::move(scales)),
-      unpadded_(matrix.rounding().blocks * matrix.rounding().span == matrix.inputs()),
-      aligned_(unpadded_ && layout.tap_width == layout.channels && layout.channels % kChunk == 0) {
+      aligned_(layout.contiguous && layout.tap_width == layout.channels && layout.channels % kChunk == 0),
+      zeros_(layout.channels) {
   if (matrix.integers() && (layout.per_image || aligned_) && PixelCodes::suits(sweep)) {
     codes_.emplace(pool, matrix, sweep, layout.channels, x, scales_);
   }
@@ -44,13 +34,18 @@ RowScales Patches::scales_of(Place place) const {
   return rows;
 }
 
-void Patches::gather_floats(const Place& place, int64_t part, float* out) const {
-  static constexpr float kZeros[kChunk]{};
-  const float* image = x_ + place.image * sweep_.image_floats() + part * layout_.channels;
-  sweep_.each_tap(place, [&](int64_t tap, int64_t pixel) {
-    copy_chunks<sizeof kZeros>(pixel < 0 ? kZeros : image + pixel * sweep_.channels, pixel < 0 ? 0 : sizeof kZeros,
-                               out + tap * layout_.channels * kGroupRows, layout_.channels / kChunk);
-  });
+void Patches::gather_floats(Place place, int rows, int64_t part, float* group) const {
+  thread_local Scratch scratch;
+  const int64_t taps = sweep_.window.taps();
+  const float** pixels = scratch.get<const float*>(taps * kGroupRows);
+  for (int row = 0; row < kGroupRows; ++row) {
+    const float* image = x_ + place.image * sweep_.image_floats() + part * layout_.channels;
+    sweep_.each_tap(place, [&](int64_t tap, int64_t pixel) {
+      pixels[tap * kGroupRows + row] = pixel < 0 ? zeros_.data() : image + pixel * sweep_.channels;
+    });
+    if (row + 1 < rows) sweep_.advance(place);
+  }
+  matrix_.floats().images.interleave({pixels, taps, layout_.channels}, group);
 }
 
 void Patches::copy_patch(const Place& place, int64_t part, float* out) const {
@@ -66,8 +61,13 @@ void Patches::copy_patch(const Place& place, int64_t part, float* out) const {
   // A row of the window is one run of memory, which matters where a pixel is only three floats.
   const int64_t run = window.kernel[1] * sweep_.channels, line = sweep_.width * sweep_.channels;
   const int64_t left = sweep_.left(place) * sweep_.channels;
+  const int64_t top = sweep_.top(place), bottom = top + (window.kernel[0] - 1) * window.dilation[0];
+  if (0 <= top && bottom < sweep_.height && 0 <= left && left + run <= line) {
+    return matrix_.floats().images.join(image + top * line + left, window.dilation[0] * line, window.kernel[0], run,
+                                        out);
+  }
   const int64_t begin = std::clamp<int64_t>(-left, 0, run), end = std::clamp(line - left, begin, run);
-  for (int64_t i = 0, y = sweep_.top(place); i < window.kernel[0]; ++i, y += window.dilation[0], out += run) {
+  for (int64_t i = 0, y = top; i < window.kernel[0]; ++i, y += window.dilation[0], out += run) {
     const int64_t count = 0 <= y && y < sweep_.height ? end - begin : 0;
     if (count < run) std::fill_n(out, run, 0.0f);
     if (count) std::copy_n(image + y * line + left + begin, count, out + begin);
@@ -76,22 +76,17 @@ void Patches::copy_patch(const Place& place, int64_t part, float* out) const {
 
 Stretch Patches::source(Place place, int64_t rows) const {
   const Window& window = sweep_.window;
-  if (rows <= 0 || window.taps() > 1 || window.padding != decltype(window.padding){}) return {};
-  const int64_t first = (place.image * sweep_.height + sweep_.top(place)) * sweep_.width + sweep_.left(place);
+  const int64_t bottom = sweep_.top(place) + (window.kernel[0] - 1) * window.dilation[0];
+  if (rows <= 0 || codes_ || bottom < 0 || bottom >= sweep_.height) return {};
+  const int64_t left = std::clamp<int64_t>(sweep_.left(place), 0, sweep_.width);
+  const int64_t first = (place.image * sweep_.height + bottom) * sweep_.width + left;
   return {x_ + first * sweep_.channels, rows * window.stride[1] * sweep_.channels * int64_t(sizeof *x_)};
 }
 
 void Patches::fill(Place place, int rows, int64_t part, uint8_t* group) const {
   if (codes_) return codes_->gather(place, rows, part, group);
   const IntegerKernels* integers = matrix_.integers();
-  const auto each_row = [&](const auto& body) {
-    Place own = place;
-    for (int row = 0; row < rows; ++row, sweep_.advance(own)) body(own, row);
-  };
-  if (!integers && aligned_) {
-    return each_row(
-        [&](const Place& own, int row) { gather_floats(own, part, reinterpret_cast<float*>(group) + row * kChunk); });
-  }
+  if (!integers && aligned_) return gather_floats(place, rows, part, reinterpret_cast<float*>(group));
   const float* patches = x_ + part * layout_.channels;
   int64_t stride = sweep_.channels;
   if (aligned_ && is_pointwise(sweep_.window)) {
@@ -100,17 +95,23 @@ void Patches::fill(Place place, int rows, int64_t part, uint8_t* group) const {
     thread_local Scratch scratch;
     stride = round_up(matrix_.inputs(), kChunk);
     float* copies = scratch.get<float>(kGroupRows * stride);
-    each_row([&](const Place& own, int row) {
+    Place own = place;
+    for (int row = 0; row < rows; ++row, sweep_.advance(own)) {
       std::fill_n(copies + (row + 1) * stride - kChunk, kChunk, 0.0f);
       copy_patch(own, part, copies + row * stride);
-    });
+    }
     patches = copies;
   }
-  if (integers && (layout_.per_image || unpadded_)) {
+  if (!layout_.contiguous) {
+    for (int row = 0; row < rows; ++row) matrix_.fill_row(patches + row * stride, group, row);
+  } else if (integers) {
     const RowScales known = scales_.empty() ? RowScales{} : scales_of(place);
-    return integers->round_group(matrix_.rounding(), patches, stride, rows, scales_.empty() ? nullptr : &known, group);
+    integers->round_group(matrix_.rounding(), patches, stride, rows, scales_.empty() ? nullptr : &known, group);
+  } else {
+    const float* starts[kGroupRows];
+    for (int row = 0; row < kGroupRows; ++row) starts[row] = patches + std::min(row, rows - 1) * stride;
+    matrix_.floats().images.interleave({starts, 1, stride}, reinterpret_cast<float*>(group));
   }
-  for (int row = 0; row < rows; ++row) matrix_.fill_row(patches + row * stride, group, row);
 }
 
 }  // namespace qk

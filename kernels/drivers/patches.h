@@ -12,7 +12,8 @@ namespace qk {
 struct PatchLayout {
   int64_t channels;
   int64_t tap_width;
-  bool per_image;  // rounded inputs have one scale an image, and not one a pixel and block
+  bool contiguous;  // no zeros lie between the matrix's blocks, and under a chunk of them after the last
+  bool per_image;   // rounded inputs have one scale an image, and not one a pixel and block
 };
 
 class Patches {
@@ -24,12 +25,12 @@ class Patches {
   // One group of rows, from `rows` output pixels on from `place`, for the channels of a convolution's `part`.
   void fill(Place place, int rows, int64_t part, uint8_t* group) const;
 
-  // The floats that `fill` reads for a later group, where they lie in a row.
+  // The floats that `fill` will read for a later group, and has not read for the line above.
   Stretch source(Place place, int64_t rows) const;
 
  private:
   RowScales scales_of(Place place) const;
-  void gather_floats(const Place& place, int64_t part, float* out) const;
+  void gather_floats(Place place, int rows, int64_t part, float* group) const;
   void copy_patch(const Place& place, int64_t part, float* out) const;
 
   const Matrix& matrix_;
@@ -37,8 +38,8 @@ class Patches {
   const Sweep& sweep_;
   const float* x_;
   const std::vector<ImageScale> scales_;
-  const bool unpadded_;  // the matrix has no zeros between or after its blocks
-  const bool aligned_;   // each tap is whole chunks too
+  const bool aligned_;              // each tap is whole chunks, with no zeros
+  const std::vector<float> zeros_;  // a pixel of padding
   std::optional<PixelCodes> codes_;
 };
 

@@ -33,6 +33,10 @@ struct ImageKernels {
   // y[column * y_stride + row] = x[row * x_stride + column]
   void (*transpose)(const float* x, std::int64_t x_stride, float* y, std::int64_t y_stride, std::int64_t rows,
                     std::int64_t columns);
+  // `runs` runs of `count` floats, `stride` apart, laid end to end.
+  void (*join)(const float* x, std::int64_t stride, std::int64_t runs, std::int64_t count, float* y);
+  // A group of float inputs. The taps' pixels are listed as [tap][row of the group], and are whole chunks.
+  void (*interleave)(const Taps&, float* group);
   void (*largest)(const Taps&, float* out);
   void (*average)(const Taps&, float divisor, float* out);
   void (*depthwise)(const Taps&, const DepthwiseSum&, float* out);

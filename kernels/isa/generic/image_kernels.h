@@ -45,6 +45,35 @@ void transpose(const float* x, int64_t x_stride, float* y, int64_t y_stride, int
   }
 }
 
+void join_runs(const float* x, int64_t stride, int64_t runs, int64_t count, float* y) {
+  for (; runs > 0; --runs, y += count) {
+    if (count < kLanes) {
+      std::memcpy(y, x, size_t(count) * sizeof *x);
+    } else {
+      for (int64_t done = 0; done < count; done += kLanes) {
+        const int64_t at = smaller(done, count - kLanes);
+        store(y + at, load(x + at));
+      }
+    }
+    if (runs > 1) x += stride;
+  }
+}
+
+void interleave_taps(const Taps& given, float* group) {
+  const Taps taps = given;
+  for (int64_t tap = 0; tap < taps.count; ++tap, group += taps.channels * kGroupRows) {
+    for (int row = 0; row < kGroupRows; ++row) {
+      const float* x = taps.pixels[tap * kGroupRows + row];
+      for (int64_t at = 0; at < taps.channels; at += kChunk) {
+        QK_UNROLL
+        for (int lane = 0; lane < kChunk; lane += kLanes) {
+          store(group + at * kGroupRows + row * kChunk + lane, load(x + at + lane));
+        }
+      }
+    }
+  }
+}
+
 // Folds step(total, tap, channel, how many) over the taps, and hands each total to end(total, channel, how many).
 // Four vectors at a time hide the latency of a step.
 template <class Step, class End>
@@ -139,7 +168,8 @@ void rescale_channels(const Centred& given, const float* gains, const float* shi
 }
 
 constexpr ImageKernels kImageKernels{
-    transpose, largest_of_taps, average_of_taps, depthwise_sum, whole_steps, channel_moments, rescale_channels,
+    transpose,     join_runs,   interleave_taps, largest_of_taps,  average_of_taps,
+    depthwise_sum, whole_steps, channel_moments, rescale_channels,
 };
 
 }  // namespace
