@@ -22,7 +22,6 @@ CHECKS = {
         scale.max_memory,
         scale.more_data,
         faults.kills,
-        faults.killed_batches,
         batches.batch_kills,
         faults.full_disk,
         faults.interrupts,

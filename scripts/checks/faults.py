@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import random
 import resource
-import shutil
 import signal
 import subprocess
 from collections import Counter
@@ -86,27 +84,6 @@ def kills(work: Path) -> Iterator[Finding]:
             f"{seen['old']} old, {seen['new']} new, {seen['damaged']} damaged",
             clean and not seen["damaged"],
         )
-
-
-def killed_batches(work: Path) -> Iterator[Finding]:
-    moments, start_up, output = random.Random(0), _start_up(), work / "out"
-    seeded_llama(work / "model", 256, 4)
-    (work / "job.toml").write_text('model = "model"\npresets = ["plain", "fast"]\nlimit = 1\n[calibrate]\nlimit = 1\n')
-    command = ["batch", work / "job.toml", "-o", output, "--no-cache", "--json"]
-    first = run(*command)
-    kept = [*output.glob("*/model"), *output.glob("*/report.json")]
-    whole, damaged = [_state(path) for path in kept], 0
-    for index in range(MOMENTS):
-        if index % 2:  # by turns from nothing, and over what is there
-            shutil.rmtree(output, ignore_errors=True)
-        signalled([*command, "--force"], moments.uniform(start_up, first.seconds), signal.SIGKILL)
-        damaged += sum(path.exists() and _state(path) != state for path, state in zip(kept, whole, strict=True))
-    reports = [[job["report"] for job in json.loads(ran.out)["jobs"]] for ran in (first, run(*command))]
-    yield Finding(
-        f"batch, killed {MOMENTS} times: models and reports whole, and a rerun gives the same figures",
-        f"{damaged} damaged of {len(kept)} outputs, {'the same' if reports[0] == reports[1] else 'other'} figures",
-        len(kept) == 4 and not damaged and reports[0] == reports[1],
-    )
 
 
 def full_disk(work: Path) -> Iterator[Finding]:
