@@ -32,14 +32,3 @@
 #else
 #define QK_OPAQUE(pointer) (void)0
 #endif
-
-// sum = add(sum, multiply(a, b)) in x86 instructions. Given intrinsics, GCC reorders a tile's sums until they spill.
-#if defined(__GNUC__) && !defined(__clang__)
-#define QK_MULTIPLY_ADD(multiply, add, intrinsics, sum, a, b)                                         \
-  do {                                                                                                \
-    decltype(sum) product;                                                                            \
-    __asm__(multiply " %3, %2, %1\n" add " %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b)); \
-  } while (false)
-#else
-#define QK_MULTIPLY_ADD(multiply, add, intrinsics, sum, a, b) sum = intrinsics
-#endif

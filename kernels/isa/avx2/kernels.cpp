@@ -2,39 +2,9 @@
 #include "isa/avx2/vec.h"
 
 #include "isa/generic/float_kernels.h"
-#include "isa/generic/integer_tiles.h"
+#include "isa/generic/x86_dots.h"
 
 namespace qk {
-namespace {
-
-// vpmaddubsw saturates on full bytes, so these are multiplied as 16-bit pairs.
-struct PairDot {
-  using Code = int16_t;
-  static constexpr int32_t kOffset = 128;
-  static QK_INLINE Ints pairs(const uint8_t* bytes) {
-    return {_mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)))};
-  }
-  static QK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
-    QK_MULTIPLY_ADD("vpmaddwd", "vpaddd", _mm256_add_epi32(sum.v, _mm256_madd_epi16(weights.v, inputs.v)), sum.v,
-                    weights.v, inputs.v);
-    return sum;
-  }
-};
-
-// Weights of at most 15 cannot saturate it.
-struct NibbleDot {
-  using Code = int8_t;
-  static QK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
-    QK_MULTIPLY_ADD("vpmaddubsw", "vpaddw", _mm256_add_epi16(sum.v, _mm256_maddubs_epi16(weights.v, inputs.v)), sum.v,
-                    weights.v, inputs.v);
-    return sum;
-  }
-  static QK_INLINE Ints widen(Ints sum) { return {_mm256_madd_epi16(sum.v, _mm256_set1_epi16(1))}; }
-};
-
-constexpr IntegerKernels kInt8 = integer_kernels<PairDot, 8>(), kInt4 = integer_kernels<NibbleDot, 4>();
-
-}  // namespace
 
 extern const FloatKernels kAvx2Floats = float_kernels();
 extern const KernelSet kAvx2{"avx2", &kAvx2Floats, &kInt8, &kInt4};

@@ -76,5 +76,14 @@ QK_INLINE Floats exchange(Floats x) {
   return {_mm256_permute2f128_ps(x.v, x.v, 1)};
 }
 
+// For isa/generic/x86_dots.h.
+QK_INLINE Ints load_bytes_as_shorts(const uint8_t* from) {
+  return {_mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))};
+}
+QK_INLINE Ints add_short_products(Ints sum, Ints a, Ints b) { return sum + Ints{_mm256_madd_epi16(a.v, b.v)}; }
+QK_INLINE Ints add_byte_products(Ints sum, Ints a, Ints b) {
+  return {_mm256_add_epi16(sum.v, _mm256_maddubs_epi16(a.v, b.v))};
+}
+
 }  // namespace
 }  // namespace qk

@@ -79,5 +79,14 @@ QK_INLINE Floats exchange(Floats x) {
   return {_mm512_shuffle_f32x4(x.v, x.v, 0x4E)};
 }
 
+// For isa/generic/x86_dots.h.
+QK_INLINE Ints load_bytes_as_shorts(const uint8_t* from) {
+  return {_mm512_cvtepu8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)))};
+}
+QK_INLINE Ints add_short_products(Ints sum, Ints a, Ints b) { return sum + Ints{_mm512_madd_epi16(a.v, b.v)}; }
+QK_INLINE Ints add_byte_products(Ints sum, Ints a, Ints b) {
+  return {_mm512_add_epi16(sum.v, _mm512_maddubs_epi16(a.v, b.v))};
+}
+
 }  // namespace
 }  // namespace qk

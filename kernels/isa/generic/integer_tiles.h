@@ -1,11 +1,11 @@
 // Products of integer codes, over an instruction set's `Dot`:
 //
-//   Code                           an input's code in a group: int8_t, or int16_t where weights go two at a time
-//   kOffset                        added to 8-bit weights: 128 where the instruction takes them unsigned, else 0
-//   add(sum, weights, inputs)      adds to each lane the exact products of its weights with a broadcast word of inputs
-//   pairs(bytes)                   for int16_t: half a vector of unsigned bytes, widened
-//   widen(sum)                     only where `add` keeps two 16-bit sums a lane, good for kNarrowSpan inputs: their
-//   total
+//   Code                       an input's code in a group: int8_t, or int16_t where weights go two at a time
+//   kOffset                    added to 8-bit weights: 128 where the instruction takes them unsigned, else 0
+//   add(sum, weights, inputs)  adds to each lane the exact products of its weights with a broadcast word of inputs
+//   add_both                   in place of `add`, does the same for both vectors of a row
+//   pairs(bytes)               for int16_t: half a vector of unsigned bytes, widened
+//   widen(sum)                 where `add` keeps two 16-bit sums a lane, good for kNarrowSpan inputs: their total
 #pragma once
 
 #include "isa/generic/group_rounding.h"
@@ -172,8 +172,12 @@ class IntegerTile {
       QK_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const Ints inputs = splat_word(x + row * kRowBytes + 4 * word);
-        sums[2 * row] = Dot::add(sums[2 * row], left, inputs);
-        sums[2 * row + 1] = Dot::add(sums[2 * row + 1], right, inputs);
+        if constexpr (requires { &Dot::add_both; }) {
+          Dot::add_both(sums + 2 * row, left, right, inputs);
+        } else {
+          sums[2 * row] = Dot::add(sums[2 * row], left, inputs);
+          sums[2 * row + 1] = Dot::add(sums[2 * row + 1], right, inputs);
+        }
       }
     }
   }

@@ -1,0 +1,45 @@
+// Integer products on x86 without VNNI, for the vector type whose vec.h comes first.
+#pragma once
+
+#include "isa/generic/integer_tiles.h"
+
+// Given intrinsics, GCC reorders a tile's sums until they spill. On Zen 3, this order also keeps the additions off the
+// multipliers' pipes most often.
+#if defined(__GNUC__) && !defined(__clang__)
+#define QK_ADD_BOTH(multiply, add, by_intrinsics)                                                 \
+  Ints product;                                                                                   \
+  __asm__(multiply " %3, %4, %2\n" multiply " %3, %5, %3\n" add " %3, %1, %1\n" add " %2, %0, %0" \
+          : "+v"(sums[0].v), "+v"(sums[1].v), "=&v"(product.v), "+&v"(inputs.v)                   \
+          : "v"(left.v), "v"(right.v))
+#else
+#define QK_ADD_BOTH(multiply, add, by_intrinsics) \
+  sums[0] = by_intrinsics(sums[0], left, inputs); \
+  sums[1] = by_intrinsics(sums[1], right, inputs)
+#endif
+
+namespace qk {
+namespace {
+
+// vpmaddubsw saturates on full bytes, so these are multiplied as 16-bit pairs.
+struct PairDot {
+  using Code = int16_t;
+  static constexpr int32_t kOffset = 128;
+  static QK_INLINE Ints pairs(const uint8_t* bytes) { return load_bytes_as_shorts(bytes); }
+  static QK_INLINE void add_both(Ints* sums, Ints left, Ints right, Ints inputs) {
+    QK_ADD_BOTH("vpmaddwd", "vpaddd", add_short_products);
+  }
+};
+
+// Weights of at most 15 cannot saturate it.
+struct NibbleDot {
+  using Code = int8_t;
+  static QK_INLINE void add_both(Ints* sums, Ints left, Ints right, Ints inputs) {
+    QK_ADD_BOTH("vpmaddubsw", "vpaddw", add_byte_products);
+  }
+  static QK_INLINE Ints widen(Ints sum) { return add_short_products(splat(0), sum, splat(0x00010001)); }
+};
+
+constexpr IntegerKernels kInt8 = integer_kernels<PairDot, 8>(), kInt4 = integer_kernels<NibbleDot, 4>();
+
+}  // namespace
+}  // namespace qk
