@@ -33,7 +33,7 @@ DATA: dict[str, tuple[str, str, dict[str, Any]]] = {
     "embeddings": ("STS-B", "stsb/test.csv", {"limit": 200}),
     "text-classification": ("SST-2", "sst2/dev.tsv", {}),
     "reranking": ("STS-B", "stsb/test.csv", {"limit": 200}),
-    "token-classification": ("STS-B", "stsb/test.csv", {"limit": 64, "pair_column": "none", "text_column": 1}),
+    "token-classification": ("WikiText-2", "wikitext2/test.txt", {"limit": 32}),
     "masked-lm": ("SST-2", "sst2/dev.tsv", {"limit": 64}),
     "image-classification": ("ImageNet", "images/test.csv", {"limit": 100, "label_column": "none"}),
     "speech-ctc": ("LibriVox", "speech/test.csv", {}),
