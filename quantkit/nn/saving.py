@@ -126,7 +126,7 @@ def _restore(described: Any, sources: Mapping[str, Held], given: Mapping[str, ty
             return tuple(map(decode, content))
         if kind == "array":
             return sources[content].weight
-        return {"object": objects, "weight": sources}[kind][content]
+        return sources[content] if kind == "weight" else objects[content]
 
     for entry in described:
         name, fields = entry["class"], {key: decode(value) for key, value in entry["fields"].items()}
