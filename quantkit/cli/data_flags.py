@@ -26,7 +26,11 @@ def _data_flags(
     label_column: Annotated[str | None, _reading(metavar="NAME|N|none", help="Classes, scores or transcripts.")] = None,
     file_column: Annotated[str | None, _reading(metavar="NAME|N", help="The names of images or clips.")] = None,
     labels: Annotated[
-        str | None, _reading(metavar="A=B,...|FILE", help="Map your labels to the model's classes.")
+        str | None,
+        _reading(
+            metavar="LABEL=CLASS,...",
+            help="Map your labels to the model's classes; or list names in its order, or give a file.",
+        ),
     ] = None,
     encoding: Annotated[str | None, _reading(metavar="NAME", help="If not UTF-8, UTF-16 or Windows-1252.")] = None,
     delimiter: Annotated[str | None, _reading(metavar="CHAR|tab", help="What parts a table's cells.")] = None,

@@ -28,7 +28,7 @@ class Classes:
         if isinstance(given, list) and traits.labels and len(given) != len(traits.labels):
             raise InputError(
                 f"--labels gives {len(given):,} names, and the model has {len(traits.labels):,} classes. "
-                "Give one for each, in the model's order, or map some as yours=model's."
+                "Give one for each, in the model's order, or map some as LABEL=CLASS."
             )
         self._names = list(given if isinstance(given, list) else traits.labels)
         self._multiple = traits.multi_label
@@ -87,7 +87,7 @@ class Classes:
         raise InputError(
             f"{where}: label {brief(cell)} is not one of the model's {len(self._names):,} classes, "
             f"{brief(self._names, 60)}.{suggestion(str(cell), self._names)} "
-            "Map it with --labels yours=model's, or use no labels with --label-column none."
+            "Map it with --labels LABEL=CLASS, or use no labels with --label-column none."
         )
 
     def parse(self, cell: object, where: str) -> Label:

@@ -22,7 +22,7 @@ class DataOptions:
     pair_column: str | int | None = None  # "none" reads no such column
     label_column: str | int | None = None
     file_column: str | int | None = None
-    labels: str | Path | None = None  # names in the model's order, or yours=model's: in a file, or with commas
+    labels: str | Path | None = None  # names in the model's order, or LABEL=CLASS: in a file, or with commas
     encoding: str | None = None
     delimiter: str | None = None
     header: bool | None = None

@@ -79,7 +79,7 @@ def _check_label_order(confusion: Counter[tuple[int, int]], name: Callable[[int]
     )
     mistaken = [(label, other) for label, other in taken if confusion[other, other] < 0.3 * max(labels[other], 1)]
     example = "".join(f" Most rows labelled {brief(name(a))} are taken for {brief(name(b))}." for a, b in mistaken[:1])
-    advice = "The labels may be in another order than the model's: map them with --labels yours=model's."
+    advice = "The labels may be in another order than the model's: map them with --labels LABEL=CLASS."
     if accuracy <= chance + _NEAR_CHANCE * (1 - chance):
         warn(f"The float model's accuracy of {accuracy:.1%} is near chance ({chance:.1%}) or below.{example} {advice}")
     elif len(mistaken) > 1:
