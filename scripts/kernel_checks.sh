@@ -18,7 +18,7 @@ read_arguments() {
   [ "${PYTHON:-}" ] || scripts/install test
   python=$("${PYTHON:-.venv/bin/python}" -c 'import sys; print(sys.executable)')
   "$python" -c 'import nanobind' 2>/dev/null || "$python" -m pip install --quiet --disable-pip-version-check nanobind
-  export PYTHONPATH=$PWD/tests OPENBLAS_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+  export PYTHONSAFEPATH=1 PYTHONPATH=$PWD/tests OPENBLAS_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
   unset QUANTKIT_ISA PYTHONDONTWRITEBYTECODE
 }
 
