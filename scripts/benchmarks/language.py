@@ -31,23 +31,21 @@ def ctranslate2_prompt(subject: Subject, threads: int) -> Trial:
 
 def tables(setup: Setup) -> Iterator[Table]:
     subject, llama, limits = Subject.of(setup), LlamaCpp.of(setup), setup.limits
-    prompts, decodes = {}, {}
+    prompts: dict[str, Trial] = {}
+    decodes: dict[str, Trial] = {}
     for form, kind in PEERS.items():
         model, file = subject.load(form, setup.threads), llama.file(subject.folder, subject.kept, kind)
         prompts |= {kind: llama.trial(file, PROMPT, 0), form: prompt_trial(model, PROMPT)}
         decodes |= {kind: llama.trial(file, 0, NEW), form: decode_trial(model, NEW)}
         model.generate([[0] * PROMPT], 2)  # packs the weights
-    # It cannot be held to an instruction set as a whole: its int8 products are another library's.
-    if setup.isa != "avx2" and importlib.util.find_spec("ctranslate2"):
+    if importlib.util.find_spec("ctranslate2"):
         prompts["CTranslate2"] = ctranslate2_prompt(subject, setup.threads)
         prompts["CTranslate2"]()
     prompt, decode = (interleave(trials, setup.repeats, warm_up=False) for trials in (prompts, decodes))
 
     linear, attention = subject.operations(PROMPT)
-    columns = ("quantkit", "peer", "ratio", "of the limit")
-    table = Table(
-        ("tokens/s", "peer", f"prompt of {PROMPT}: quantkit", *columns[1:], f"decode of {NEW}: quantkit", *columns[1:])
-    )
+    columns = ("peer", "ratio", "of the limit")
+    table = Table(("tokens/s", "beside", f"prompt of {PROMPT}", *columns, f"decode of {NEW}", *columns))
     for form, kind in PEERS.items():
         peak = limits.float_operations if form == "float" else limits.int8_operations
         size = sum(file.stat().st_size for file in subject.path(form).glob("*.safetensors"))

@@ -56,8 +56,8 @@ constexpr int kProducts = kBytes;
                        : FOUR(0, 1, 2, 3), FOUR(4, 5, 6, 7), FOUR(8, 9, 10, 11), FOUR(12, 13, 14, 15))
 #define SUMS "0,1,2,3,4,5,6,7,8,9,10,11,12,13"
 
-constexpr int kSums = 14, kLoops = 4 << 20, kStreams = 4;
-constexpr size_t kMemory = size_t(512) << 20, kHugePage = 2 << 20;
+constexpr int kSums = 14, kLoops = 4 << 20;
+constexpr size_t kMemory = size_t(256) << 20, kHugePage = 2 << 20;
 
 template <class Work>
 double least_seconds(int threads, Work work) {
@@ -73,14 +73,18 @@ double least_seconds(int threads, Work work) {
   return least;
 }
 
-// A word from each cache line, in several streams at once.
-void read_memory(const char* memory, size_t bytes) {
-  for (size_t at = 0; at < bytes / kStreams; at += 64) {
-    for (int stream = 0; stream < kStreams; ++stream) {
-      const char value = *static_cast<const volatile char*>(memory + stream * (bytes / kStreams - 4160) + at);
-      (void)value;
+// Whole vectors, in several streams at once. They start at different places in their pages.
+template <int kStreams>
+double reading_seconds(int threads, const char* memory) {
+  typedef char Vector __attribute__((vector_size(kBytes)));
+  const size_t share = kMemory / threads / 64 * 64, length = share / kStreams / 64 * 64;
+  return least_seconds(threads, [=](int thread) {
+    for (const char *at = memory + thread * share, *end = at + length; at < end; at += kBytes) {
+      for (int stream = 0; stream < kStreams; ++stream) {
+        [[maybe_unused]] const Vector value = *reinterpret_cast<const volatile Vector*>(at + stream * (length - 576));
+      }
     }
-  }
+  });
 }
 
 int main(int, char** arguments) {
@@ -98,7 +102,7 @@ int main(int, char** arguments) {
   madvise(memory, kMemory, MADV_HUGEPAGE);
 #endif
   std::memset(memory, 1, kMemory);
-  const size_t share = kMemory / threads;
-  const double reading = least_seconds(threads, [=](int thread) { read_memory(memory + thread * share, share); });
+  const double reading = std::min({reading_seconds<1>(threads, memory), reading_seconds<2>(threads, memory),
+                                   reading_seconds<4>(threads, memory), reading_seconds<8>(threads, memory)});
   std::printf("%g %g %g\n", instructions * 2 * kProducts / int8, instructions * kBytes / 2 / floats, kMemory / reading);
 }

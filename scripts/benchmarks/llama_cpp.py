@@ -66,7 +66,16 @@ class LlamaCpp:
         def make(file: Path) -> None:
             if kind in ("F32", "BF16"):
                 converter = sources(self.work) / "convert_hf_to_gguf.py"
-                run(sys.executable, converter, model, "--outtype", kind.lower(), "--outfile", file)
+                run(
+                    sys.executable,
+                    converter,
+                    model,
+                    "--outtype",
+                    kind.lower(),
+                    "--outfile",
+                    file,
+                    env=os.environ | {"PYTHONPATH": str(converter.parent)},
+                )
             else:
                 self.quantize(self.file(model, kept, "F32"), file, kind)
 

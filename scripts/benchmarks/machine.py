@@ -11,6 +11,11 @@ from benchmarks.harness import Limits, run
 
 _AVX2 = ["-mavx2", "-mfma"]
 COMPILER_FLAGS = {"avx2": _AVX2, "avx512vnni": [*_AVX2, "-mavx512f", "-mavx512vnni"]}
+# CTranslate2 and OpenVINO multiply through MKL or oneDNN, which would otherwise use AMX where there is one.
+PEER_CEILINGS = {
+    "avx2": {"CT2_FORCE_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"},
+    "avx512vnni": {"MKL_ENABLE_INSTRUCTIONS": "AVX512_E1", "ONEDNN_MAX_CPU_ISA": "AVX512_CORE_VNNI"},
+}
 
 
 def measure_limits(work: Path, threads: int, isa: str | None) -> Limits:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -18,7 +19,8 @@ from quantkit.quant.arrays import BFLOAT16
 
 WIDTHS, ROWS, PROMPTS = (576, 960, 2048, 4096), (1, 2, 3, 4, 5, 8, 13, 16, 32, 512), (128, 512, 4096)
 SCHEMES = {"plain": Scheme(scale_dtype="f16"), "fast": Scheme("channel"), "int4": Scheme(bits=4, scale_dtype="f16")}
-WEIGHTS = 2**27  # in the layers that a trial runs, so that no cache holds them
+BYTES = 2**28  # of the layers that a trial runs, so that no cache holds them
+WEIGHT_BYTES = {"float": 2, "plain": 34 / 32, "fast": 1, "int4": 18 / 32}
 
 
 def layer(form: str, width: int) -> LinearSpec:
@@ -34,7 +36,7 @@ def layer(form: str, width: int) -> LinearSpec:
 def product_trial(ops: Backend, layers: list[Any], width: int, rows: int) -> Trial:
     """The seconds for each layer. Many rows take long enough over a few of them."""
     x = np.random.default_rng(0).standard_normal((rows, width), np.float32)
-    count, turns = max(1, len(layers) * 16 // max(rows, 16)), itertools.cycle(layers)
+    count, turns = max(1, len(layers) * 8 // max(rows, 8)), itertools.cycle(layers)
     seconds = timed(lambda: [ops.linear(x, packed).shape for packed in itertools.islice(turns, count)])
     return lambda: seconds() / count
 
@@ -42,12 +44,12 @@ def product_trial(ops: Backend, layers: list[Any], width: int, rows: int) -> Tri
 def products(setup: Setup) -> Table:
     ops, limits = get_backend("native", setup.threads), setup.limits
     table = Table(("GOP/s (of the limit) by rows", *map(str, ROWS)))
-    for form, width in itertools.product(("float", *SCHEMES), WIDTHS):
+    for form, width in itertools.product(WEIGHT_BYTES, WIDTHS):
         spec, weights = layer(form, width), 3 * width * width
-        layers = [ops.pack_linear(spec) for _ in range(max(2, WEIGHTS // weights))]
+        size = weights * WEIGHT_BYTES[form]
+        layers = [ops.pack_linear(spec) for _ in range(math.ceil(BYTES / size))]
         trial = partial(product_trial, ops, layers, width)
         seconds = interleave({rows: trial(rows) for rows in ROWS}, setup.repeats, warm_up=False)
-        size = weights * {"float": 2, "plain": 34 / 32, "fast": 1, "int4": 18 / 32}[form]
         peak = limits.float_operations if form == "float" else limits.int8_operations
         least = {rows: max(2 * rows * weights / peak, size / limits.bytes_read) for rows in ROWS}
         cells = (
