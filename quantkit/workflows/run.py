@@ -31,6 +31,8 @@ def run(
     chat: bool = False,
     max_new_tokens: int | None = None,
     temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
     seed: int = 0,
     revision: str | None = None,
     config: str | Path | None = None,
@@ -42,7 +44,7 @@ def run(
     """The model's answer as JSON values. `on_text` gets its "text", in pieces as they come."""
     if (prompt is None) == (file is None):
         raise InputError("Give either --prompt TEXT or --input FILE.")
-    path, sampling = None if file is None else Path(file), Sampling(temperature, seed)
+    path, sampling = None if file is None else Path(file), Sampling(temperature, seed, top_k, top_p)
     built = open_model(model, revision, config, architecture)
     loaded, traits, folder = ready(built, backend, threads), built.network.traits, built.folder
     if traits.task == "causal-lm":

@@ -38,6 +38,14 @@ def test_sampling_follows_the_seed(model):
     assert first == again != other
 
 
+@pytest.mark.parametrize("narrowed", [("--top-k", 1), ("--top-p", 1e-6)])
+def test_the_narrowest_sampling_is_greedy(cli, model, narrowed):
+    command = ("run", model, "--prompt", PROMPT, "--max-new-tokens", 8)
+    assert (
+        cli(*command, "--temperature", 2, *narrowed).out == cli(*command).out != cli(*command, "--temperature", 2).out
+    )
+
+
 @pytest.mark.parametrize(
     ("flags", "word"),
     [
