@@ -144,7 +144,8 @@ def metadata(record: Record, described: Mapping[str, Description], checksums: Ma
 
 
 def _with_seal(header: bytes, old: str, new: str) -> bytes:
-    return header.replace(*(f'"{SEAL_KEY}":"{value}"'.encode(errors="replace") for value in (old, new)), 1)
+    before, after = (f'"{SEAL_KEY}":"{value}"'.encode(errors="replace") for value in (old, new))
+    return header.replace(before, after, 1)
 
 
 def sealed(header: bytes) -> bytes:

@@ -146,7 +146,8 @@ def _shard_headers(index: Path) -> dict[Path, Header]:
         raise InputError(f"{index}: not a shard index, as it has no weight_map. Give the model's folder.")
     check_tensor_count(index, len(weight_map))
     listed = {name: sidecars.inside(index.parent, shard, index) for name, shard in weight_map.items()}
-    headers, holder = {}, {}
+    headers: dict[Path, Header] = {}
+    holder: dict[str, Path] = {}
     for shard in sorted(set(listed.values())):
         if not shard.is_file():
             raise InputError(f"{index}: the shard {shard.name} is missing. Download or copy it again.")

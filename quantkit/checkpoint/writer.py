@@ -164,7 +164,7 @@ class _Writing:
         read = {name: str((done.get((name,)) or done[name]).source_checksum) for name in original}
         digest = file_format.content_hash({name: (t.dtype, t.shape, read[name]) for name, t in original.items()})
         self.record = replace(self.record, source=replace(self.record.source, hash=digest))
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for layout, names in self.shards:
             checksums = {_stored_name(name, s): value for name in names for s, value in done[name].checksums.items()}
             layout.seal(file_format.sealed(layout.header(self._metadata(names, checksums))))
