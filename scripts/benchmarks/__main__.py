@@ -19,7 +19,7 @@ from benchmarks.machine import COMPILER_FLAGS, PEER_CEILINGS, measure_limits, pr
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "performance.md"
 # Each is a module here with `tables(setup)`, which yields Tables.
-PARTS = ("language", "commands", "shapes", "scaling", "encoders")
+PARTS = ("language", "commands", "shapes", "scaling", "encoders", "validated")
 
 
 def options() -> argparse.Namespace:
