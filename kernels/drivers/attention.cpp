@@ -199,6 +199,7 @@ class Pass {
         if (token + later < sequence.tokens) QK_PREFETCH_L2(head(own + later, first_head) + at);
       }
     }
+    QK_KEEP_PREFETCHES();
   }
 
   void attend(const Task& task, const History& past) const {

@@ -33,6 +33,7 @@ void fetch_rows(const Epilogue& ending) {
       if (ending.residual) QK_PREFETCH(ending.residual + row * ending.stride + column);
     }
   }
+  QK_KEEP_PREFETCHES();
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ def dense(array: np.ndarray | None) -> np.ndarray | None:
     """The array itself where it is contiguous and aligned, as a mapped file's tensors mostly are."""
     if array is None:
         return None
-    return np.require(array.view(np.uint16) if array.dtype == BFLOAT16 else array, requirements="CA")
+    return np.require(array.view(np.uint16) if array.dtype == BFLOAT16 else array, requirements=("C", "A"))
 
 
 def weights(matrix: Weight) -> Any:
