@@ -11,9 +11,9 @@ namespace {
 
 // Up to this many groups of queries share each pass over the keys.
 constexpr int64_t kMostTaskGroups = 8;
-constexpr int64_t kTaskValues = 8 << 10;
-// Up to this many tokens, a head's history fits the second-level cache, and a whole head is a short task.
-constexpr int64_t kMostOwnTokens = 1024;
+constexpr int64_t kTaskValues = 8 << 10, kTasksPerThread = 16;
+// Where each thread gets this many heads, of no more tokens than the second-level cache holds, a task is a whole head.
+constexpr int64_t kLeastOwnHeads = 6, kMostOwnTokens = 1024;
 
 int64_t history_floats(int64_t room, int64_t head_dim, int64_t width) {
   return checked_product({room, head_dim + round_up(head_dim, width)});
@@ -51,40 +51,31 @@ class Pass {
     find_turns(pool, tokens, positions);
     const auto short_enough = [](const Sequence& sequence) { return sequence.tokens <= kMostOwnTokens; };
     const int64_t heads = int64_t(sequences_.size()) * layer_.kv_heads;
-    if (!cache && heads >= 6 * pool.threads() && std::all_of(sequences_.begin(), sequences_.end(), short_enough)) {
+    if (!cache && heads >= kLeastOwnHeads * pool.threads() &&
+        std::all_of(sequences_.begin(), sequences_.end(), short_enough)) {
       return pool.run(heads,
                       [&](int64_t head) { whole_head(sequences_[head / layer_.kv_heads], head % layer_.kv_heads); });
     }
-    const Buffer histories = cache ? cache->data : transient_buffer(checked_product({floats_before(total_room_), 4}));
-    const auto shared = [&](const Task& task) {
-      const Sequence& sequence = *task.sequence;
-      float* own = reinterpret_cast<float*>(histories.get()) + floats_before(sequence.room_before);
-      return history(own + task.kv_head * history_floats(sequence.room, dim_, width_), sequence);
-    };
-    for (size_t index = 0; cache && index < sequences_.size(); ++index) {
-      const Sequence& sequence = sequences_[index];
-      const int64_t length = (*cache->lengths)[index].exchange(sequence.first_key + sequence.tokens);
-      for (int64_t kv_head = 0; length < sequence.first_key && kv_head < layer_.kv_heads; ++kv_head) {
-        clear(shared({&sequence, kv_head, 0, 0}), length, sequence.first_key);
-      }
-    }
-    const auto run_all = [&](const std::vector<Task>& tasks, bool at_once, auto body) {
-      const int64_t count = int64_t(tasks.size());
-      pool.run_ranges(count, at_once ? count : 1, [&](int64_t index, int64_t end) {
-        for (; index < end; ++index) (this->*body)(tasks[index], shared(tasks[index]));
-      });
-    };
-    // With a task for each head, the thread that will read a new key is the one to write it.
-    const int64_t queries = kGroupRows * std::clamp<int64_t>(tokens * layer_.heads / (16 * kGroupRows * pool.threads()),
-                                                             1, kMostTaskGroups);
-    const std::vector<Task> tasks = split(sharing_, queries, false);
-    if (int64_t(tasks.size()) == heads) return run_all(tasks, false, &Pass::remember_and_attend);
-    const bool little = 2 * tokens * layer_.kv_heads * dim_ < kTaskValues;
-    run_all(split(1, round_up(ceil_div(kTaskValues, 2 * dim_), width_), true), little, &Pass::remember);
-    run_all(tasks, false, &Pass::attend);
+    histories_ = cache ? cache->data : transient_buffer(checked_product({floats_before(total_room_), sizeof(float)}));
+    if (cache) clear_skipped(*cache);
+    const int64_t groups = tokens * layer_.heads / kGroupRows / (kTasksPerThread * pool.threads());
+    const std::vector<Task> tasks =
+        split(sharing_, kGroupRows * std::clamp<int64_t>(groups, 1, kMostTaskGroups), false);
+    // With a task for each head, as in decoding, the thread that will read a new key is the one to write it.
+    if (int64_t(tasks.size()) == heads) return run_tasks(pool, tasks, &Pass::remember_and_attend);
+    run_tasks(pool, split(1, round_up(ceil_div(kTaskValues, 2 * dim_), width_), true), &Pass::remember);
+    run_tasks(pool, tasks, &Pass::attend);
   }
 
  private:
+  void run_tasks(Pool& pool, const std::vector<Task>& tasks,
+                 void (Pass::*body)(const Task&, const History&) const) const {
+    pool.run(int64_t(tasks.size()), [&](int64_t index) {
+      const Task& task = tasks[index];
+      (this->*body)(task, shared_history(*task.sequence, task.kv_head));
+    });
+  }
+
   void lay_out(const std::vector<int64_t>& offsets, const int32_t* positions, const KvCache* cache) {
     for (size_t index = 0; index + 1 < offsets.size(); ++index) {
       const int64_t first = offsets[index], tokens = offsets[index + 1] - first, position = positions[first];
@@ -128,6 +119,10 @@ class Pass {
   History history(float* data, const Sequence& sequence) const {
     return {data, data + sequence.room * dim_, sequence.room, dim_};
   }
+  History shared_history(const Sequence& sequence, int64_t kv_head) const {
+    float* own = reinterpret_cast<float*>(histories_.get()) + floats_before(sequence.room_before);
+    return history(own + kv_head * history_floats(sequence.room, dim_, width_), sequence);
+  }
   float* turns(int64_t token) const { return reinterpret_cast<float*>(turns_.get()) + token * 2 * turn_count_; }
 
   // Head `index` of a token's queries, keys and values.
@@ -156,9 +151,17 @@ class Pass {
   }
 
   // Positions that a caller skipped hold zeros.
-  void clear(const History& past, int64_t key, int64_t end) const {
-    const std::vector<float> zeros(dim_);
-    for (; key < end; ++key) kernels_.remember(past, {zeros.data(), zeros.data(), 0, 0, key, 1});
+  void clear_skipped(const KvCache& cache) const {
+    for (size_t index = 0; index < sequences_.size(); ++index) {
+      const Sequence& sequence = sequences_[index];
+      const int64_t length = (*cache.lengths)[index].exchange(sequence.first_key + sequence.tokens);
+      const std::vector<float> zeros(length < sequence.first_key ? dim_ : 0);
+      for (int64_t key = length; key < sequence.first_key; ++key) {
+        for (int64_t kv_head = 0; kv_head < layer_.kv_heads; ++kv_head) {
+          kernels_.remember(shared_history(sequence, kv_head), {zeros.data(), zeros.data(), 0, 0, key, 1});
+        }
+      }
+    }
   }
 
   void remember_and_attend(const Task& task, const History& past) const {
@@ -246,7 +249,7 @@ class Pass {
   const int64_t width_, dim_, stride_, sharing_, turn_count_;
   std::vector<Sequence> sequences_;
   int64_t total_room_ = 0;
-  Buffer turns_;
+  Buffer turns_, histories_;
 };
 
 }  // namespace
