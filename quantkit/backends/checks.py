@@ -12,10 +12,10 @@ def host_tensor(array: np.ndarray) -> np.ndarray:
     """A contiguous array of int32 for integers, and of float32 for all else."""
     array = np.asarray(array)
     if array.dtype.kind not in "iu":
-        return np.require(array, np.float32, "CA")
+        return np.require(array, np.float32, ["C", "A"])
     if array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
         raise InputError("An index does not fit in 32 bits.")
-    return np.require(array, np.int32, "CA")
+    return np.require(array, np.int32, ["C", "A"])
 
 
 def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -111,8 +111,8 @@ class QTensor:
     def from_bytes(cls, data: bytes) -> QTensor:
         return cls(*serial.decode(data))
 
-    def transpose(self, axes: Sequence[int] | None = None) -> QTensor:
-        order = tuple(reversed(range(self.ndim))) if axes is None else tuple(axes)
+    def transpose(self, axes: int | Sequence[int] | None = None, *more: int) -> QTensor:
+        order = tuple(reversed(range(self.ndim))) if axes is None else (*np.atleast_1d(axes).tolist(), *more)
         self.codes.transpose(order)  # refuses bad axes in the array library's own words
         return self._alike(lambda array: array.transpose(order), tuple(self.block_shape[axis] for axis in order))
 
@@ -121,8 +121,8 @@ class QTensor:
         order[a], order[b] = order[b], order[a]
         return self.transpose(order)
 
-    def reshape(self, shape: int | Sequence[int]) -> QTensor:
-        return self._rearranged(lambda array: array.reshape(shape))
+    def reshape(self, shape: int | Sequence[int], *more: int) -> QTensor:
+        return self._rearranged(lambda array: array.reshape(shape, *more))
 
     def flip(self, axes: int | Sequence[int] | None = None) -> QTensor:
         return self._rearranged(lambda array: namespace(array).flip(array, axes))

@@ -102,6 +102,12 @@ def test_lists_and_masks_index_as_in_numpy(scheme):
         apply(q, x, "__getitem__", key)
 
 
+def test_sizes_and_axes_may_be_separate_arguments():
+    q = QTensor.quantize(normal(2, 3, 40), Scheme("block", 32))
+    np.testing.assert_array_equal(q.reshape(24, -1).dequantize(), q.dequantize().reshape(24, -1), strict=True)
+    np.testing.assert_array_equal(q.transpose(2, 0, 1).dequantize(), q.dequantize().transpose(2, 0, 1), strict=True)
+
+
 def test_scales_are_repeated_only_where_blocks_are_cut():
     q = QTensor.quantize(normal(6, 128), Scheme("block", 32))
     assert q[1:4, 32:].block_shape == q.flip().block_shape == q.take([5, 0], 0).block_shape == (1, 32)

@@ -42,7 +42,7 @@ def round_inputs(x: np.ndarray, plan: InputPlan) -> tuple[np.ndarray, np.ndarray
 def _integer_sums(steps: np.ndarray, codes: np.ndarray, zero_points: np.ndarray | None, threads: int) -> np.ndarray:
     """The exact sums of steps @ (codes - zero_points).T, as floats wide enough to hold every partial sum."""
     wide = np.float32 if codes.shape[1] * 255 * 255 < 2**24 else np.float64
-    centred = codes.astype(wide)
+    centred: np.ndarray = codes.astype(wide)
     if zero_points is not None:
         centred -= zero_points[:, None]
     return matmul(steps.astype(wide, copy=False), centred.T, threads)
