@@ -140,7 +140,7 @@ def read_arrays(path: Path, traits: Traits, options: DataOptions, tally: Tally) 
                 continue
             if given is not None and traits.task in ("text-classification", "image-classification", "speech-ctc"):
                 with _damage(path):
-                    label = counted(parse_label(given.tolist(), where), tally)
+                    label = counted(parse_label(given.tolist(), where), given.tolist(), tally)
             tally.use(*(part for name in sorted(inputs) for part in (name, inputs[name].shape, inputs[name])), scored)
             yield Sample(inputs, scored=scored, label=label, shown=f"row {number}")
 

@@ -19,6 +19,7 @@ from quantkit.data.stream import Tally
 
 Parser = Callable[[object, str], Label]
 
+_MINUS_ONE = '-1 is read as no label. If it is a class, map it with --labels "-1=CLASS".'
 _TRUTH = {"false": 0, "true": 1, "no": 0, "yes": 1}
 
 
@@ -125,10 +126,12 @@ def label_parser(traits: Traits, options: DataOptions) -> tuple[Parser, Sequence
     return Classes(traits, options).parse, names.CLASS
 
 
-def counted(label: Label, tally: Tally) -> Label:
+def counted(label: Label, cell: object, tally: Tally) -> Label:
     """For data that has labels: a row without one is still compared, and counts toward no accuracy."""
     if label is None:
         tally.count("unlabelled")
+        if names.as_number(cell) == -1 and _MINUS_ONE not in tally.warnings:
+            tally.warnings.append(_MINUS_ONE)
     return label
 
 

@@ -67,7 +67,7 @@ def open_media(folder: Path, traits: Traits, options: DataOptions, split: str) -
         listed = ListedFiles(path)
         for record in records(tally):
             file = record.main if isinstance(record.main, Path) else listed.find(record.main, record.where)
-            label = counted(parse_label(record.label, record.where), tally) if labelled else None
+            label = counted(parse_label(record.label, record.where), record.label, tally) if labelled else None
             inputs = medium.prepare(medium.read(file), file)
             tally.use(_file_digest(file))
             yield Sample(inputs, label=label, shown=str(file))

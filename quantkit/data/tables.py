@@ -146,7 +146,20 @@ def _json_document(path: Path, options: DataOptions) -> list[Any]:
     value = parse_json(read_whole(path, options.encoding), path, strict=False)
     if isinstance(value, dict) and len(value) == 1 and names.plain(*value) not in names.KNOWN:
         (value,) = value.values()  # {"data": [...]}
-    return value if isinstance(value, list) else [value]
+    return value if isinstance(value, list) else _rows_of_columns(value, path) or [value]
+
+
+def _rows_of_columns(value: object, path: Path) -> list[Any]:
+    """From {"text": [...], "label": [...]}, or from pandas' {"text": {"0": ...}}. Empty where it is one row."""
+    if not isinstance(value, dict) or not all(isinstance(column, list | dict) for column in value.values()):
+        return []
+    columns = [list(column.values()) if isinstance(column, dict) else column for column in value.values()]
+    for name, column in zip(value, columns, strict=True):
+        if names.plain(name) in (*names.MESSAGES, "tokens", "words") and not all(isinstance(c, list) for c in column):
+            return []
+    if len(lengths := sorted({len(column) for column in columns})) > 1:
+        raise InputError(f"{path}: its columns differ in length, {brief(lengths)}. Save it as JSON Lines.")
+    return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
 
 
 def _record(value: object, where: str) -> dict[str, Any]:

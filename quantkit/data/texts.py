@@ -119,7 +119,7 @@ def open_rows(folder: Path, traits: Traits, options: DataOptions, split: str) ->
             label = parse_label(record.label, record.where) if labelled else None
             if sample := encoder.sample(text, pair, label, tally):
                 if labelled:
-                    counted(label, tally)
+                    counted(label, record.label, tally)
                 yield sample
 
     return SampleStream(read, options, "row", count, {"window": encoder.window})

@@ -38,6 +38,7 @@ _TABLES = {
     "c.tsv": 'sentence\tlabel\n"it is good\t1\nit is bad"\t0\n',
     "d.jsonl": '{"text": "it is good", "label": 1}\n{"text": ["it", "is"], "label": [0, 1]}\n"plain"\n',
     "e.json": json.dumps({"data": [{"premise": "a b", "hypothesis": "c d", "label": "positive"}] * 2}),
+    "h.json": '{"text": ["a b", "c d"], "label": {"0": 1, "1": -1}}',
     "f.txt": "The first line of it.\n\nAnd the second.\n",
     "g.jsonl": 2 * (json.dumps({"messages": _TURNS * 2, "tools": [{"name": "f"}]}) + "\n"),
 }

@@ -40,6 +40,8 @@ SAVED = {
     "Excel's Unicode text": ("a.txt", ("text\tlabel\n" + TABBED).encode("utf-16")),
     "JSON Lines": ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
     "JSON Lines under another name": ("a.json", "\n".join(map(json.dumps, RECORDS))),
+    "JSON columns": ("a.json", json.dumps(dict(zip(("text", "label"), zip(*ROWS, strict=True), strict=True)))),
+    "pandas' JSON": ("a.json", json.dumps({key: {n: r[key] for n, r in enumerate(RECORDS)} for key in RECORDS[0]})),
     "a JSON list": ("a.json", json.dumps(RECORDS, indent=2)),
 }
 
@@ -182,3 +184,14 @@ def test_some_labels_can_be_mapped_and_the_rest_left(read):
     assert [label for _, label in read("classifier", "a.csv", content, labels="great=positive,ok=1").rows] == [1, 1, 0]
     with pytest.raises(InputError, match=r"maps 'ok' to 'postive'.*Did you mean 'positive'"):
         read("classifier", "a.csv", labels="ok=postive")
+
+
+def test_minus_one_is_no_label_unless_it_is_mapped(read):
+    reading = read("classifier", "a.csv", "text,label\ngood,1\nbad,-1\n")
+    assert (reading.rows[1], '--labels "-1=CLASS"' in reading.warnings) == (("bad", None), True)
+    assert read("classifier", "a.csv", labels="-1=negative").rows == [("good", 1), ("bad", 0)]
+
+
+def test_a_json_object_holds_columns_or_one_row(read):
+    assert read("embeddings", "a.json", '{"text": ["it is", "so"]}').rows == [("it is", None), ("so", None)]
+    assert read("tagger", "a.json", '{"tokens": ["it", "is"], "tags": [0, 0]}').rows == [("it is", None)]

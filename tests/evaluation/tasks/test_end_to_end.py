@@ -64,3 +64,9 @@ def test_twenty_tokens_are_scored_with_a_warning(cli, tmp_path):
     report = cli("eval", "--data", "a.txt", "--json").json
     assert report["samples"] == 19
     assert "too few" in json.dumps(report["warnings"])
+
+
+def test_an_empty_data_flag_is_refused(cli, tmp_path):
+    quantkit.quantize(tiny.write_model("qwen2", tmp_path / "float"), "int8")
+    assert cli("eval", "--data", "").refused("--data must be a path")
+    assert cli("quantize", "float", "--preset", "fast", "--data", "").refused("--data must be a path")
