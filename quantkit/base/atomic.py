@@ -34,6 +34,11 @@ def check_output(
         places = (source, *source.absolute().parents, *source.resolve().parents)
         if any(place.exists() and place.samefile(output) for place in places):
             raise InputError(f"{output}: this is the input, or holds it. Choose another output with -o.")
+    if os.path.ismount(output.resolve()) or output.samefile(Path()):
+        raise InputError(
+            f"{output}: an output replaces its folder whole, which a mount point or the current folder does not allow. "
+            f"Name a new folder inside it with -o, such as {output / 'new'}."
+        )
     if own_file is None and output.is_dir() and not any(output.iterdir()):
         return
     if not (output.is_file() and own_file(output) if own_file else _listed(output) is not None):

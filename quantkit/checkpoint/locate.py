@@ -30,6 +30,8 @@ class Location:
 
 def locate(model: str | Path, revision: str | None = None, config: str | Path | None = None) -> Location:
     """`model` is a file, a shard index, a folder or a hub id. `config` is a folder or hub id to borrow files from."""
+    if model == "":  # as an unset variable gives, and which Path takes for the current folder
+        raise InputError("The model's name is empty. Give a file, a folder or a hub id.")
     path = Path(model).expanduser()
     if os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it takes any string
         if revision is not None:

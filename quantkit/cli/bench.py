@@ -50,7 +50,8 @@ def command(
         terminal.show_json(found)
         return
     ran = found["environment"]
-    terminal.show(f"{found['model']} on the {ran['backend']} backend ({ran['kernels']}, {ran['threads']} threads)\n")
+    threads_used = f"{ran['threads']} thread{'s' * (ran['threads'] != 1)}"
+    terminal.show(f"{found['model']} on the {ran['backend']} backend ({ran['kernels']}, {threads_used})\n")
     rows = [
         (one["name"], one["unit"], f"{one['float']:,.1f}", f"{one['quantized']:,.1f}", f"{one['speedup']:.2f}x")
         for one in found["results"]

@@ -102,6 +102,17 @@ def test_only_our_own_output_is_replaced_and_only_with_force(tmp_path):
             atomic.check_output(path, [], force)
 
 
+def test_a_folder_that_cannot_be_swapped_is_refused(tmp_path, monkeypatch):
+    for name in ("here", "volume"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setattr(os.path, "ismount", lambda path: path.name == "volume")
+    for name in ("here", "volume"):
+        with pytest.raises(InputError, match="a new folder inside"):
+            atomic.check_output(tmp_path / name, [], force=True)
+        atomic.check_output(tmp_path / name / "new", [], force=False)
+
+
 def test_the_input_is_refused_by_any_spelling(tmp_path):
     fill(tmp_path / "ours", a="")
     source = tmp_path / "ours" / "a"
