@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.base.documents import read_json_object
-from quantkit.base.errors import InputError, brief
+from quantkit.base.errors import InputError, brief, warn
 from quantkit.evaluation.gate import Check
 from quantkit.evaluation.intervals import Estimate, t_quantile
 from quantkit.evaluation.result import Report
@@ -23,6 +23,8 @@ DIRECTIONS = {
     **dict.fromkeys(("transcript_agreement", "sqnr_db", "weight_sqnr_db"), -1),
 }
 _NO_COST = {"perplexity_ratio": 1, "accuracy_delta": 0, "spearman_delta": 0, "wer_delta": 0}
+_POSITIVE = ("kl", "cosine_distance", "relative_error")
+_FEW_UNITS = 4
 _WEIGHT_NOISE_DB = 0.5  # weights have no interval, and other values under one recipe move their error a little
 _OPTIONS = {"window": "--window", "min_context": "--min-context"}
 
@@ -64,6 +66,8 @@ class Baseline:
         shared = [name for name in new if name in old]
         if not self.report.metrics.keys() & set(shared):
             raise InputError(f"{self.name}: has none of this run's metrics, so it cannot be a baseline.")
+        if 1 < (units := report.data.get("units", 0)) < _FEW_UNITS:
+            warn(f"On {units} samples the noise is large, so the baseline catches only a gross regression. Use more.")
         return [_check(name, old[name], new[name]) for name in shared]
 
     def to_dict(self) -> dict[str, Any]:
@@ -76,6 +80,10 @@ def _comparable(report: Report) -> dict[str, Estimate]:
     found = {name: estimate for name, estimate in report.metrics.items() if name in DIRECTIONS}
     if "kl_p99" in found and not found["kl_p99"].reliable:  # its upper bound is then just the largest value seen
         del found["kl_p99"]
+    for name in found.keys() & _POSITIVE:
+        # On few units the lower bound is zero, under which no error is a regression. Such an error varies by factors.
+        if (error := found[name]).low is not None and error.high:
+            found[name] = replace(error, low=max(error.low, error.value**2 / error.high))
     if weights := found.get("weight_sqnr_db"):
         half = _WEIGHT_NOISE_DB / 2
         found["weight_sqnr_db"] = replace(weights, low=weights.value - half, high=weights.value + half)

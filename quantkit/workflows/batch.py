@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from quantkit.backends import get_backend
 from quantkit.base import progress
 from quantkit.base.errors import FAILED_REQUIREMENT, OTHER_FAILURE, explain
-from quantkit.base.units import parse_size
 from quantkit.evaluation.result import SCHEMA_VERSION, Report
 from quantkit.execution import Executor
 from quantkit.execution.cluster import LostUnitError
@@ -82,8 +81,7 @@ def batch(
     folder = Path(output).expanduser().absolute()
     files.report_paths(folder / runs[0].slug / "report.json")
     get_backend(backend, threads)
-    if max_memory is not None:
-        parse_size(max_memory)
+    engine = Engine(backend, threads, None, max_memory, cache)
     entries: dict[str, dict[str, Any]] = {}
 
     def settle(run: Run, outcome: dict[str, Any] | _Failure) -> None:
@@ -95,7 +93,7 @@ def batch(
         progress.note(f"[{len(entries)}/{len(runs)}] {run.name}: {words.outcome(entry)}{detail}")
 
     with spread(cluster, backend, threads) as (executor, unit_threads):
-        work = Work(Engine(backend, unit_threads, None, max_memory, cache), files.has_page(paths), keep_models, force)
+        work = Work(replace(engine, threads=unit_threads), files.has_page(paths), keep_models, force)
         planner, waiting = Planner(folder, backend, threads), []
         with progress.track("Checking the jobs", len(runs)) as advance:
             for run in runs:

@@ -13,9 +13,11 @@ import numpy as np
 
 from quantkit.architectures.registry import Factory
 from quantkit.backends import Backend, get_backend
+from quantkit.backends.registry import BACKENDS
 from quantkit.base import progress
 from quantkit.base.atomic import LISTING
-from quantkit.base.errors import InputError, check_keys, collecting_warnings, warn
+from quantkit.base.errors import InputError, check_choice, check_count, check_keys, collecting_warnings, warn
+from quantkit.base.units import parse_size
 from quantkit.checkpoint import sidecars
 from quantkit.data import DataOptions, open_samples
 from quantkit.evaluation import gate
@@ -53,14 +55,22 @@ class Engine:
     executor: Executor | None = None
     float_precision: str = "f32"
 
+    def __post_init__(self) -> None:
+        if isinstance(self.backend, str):
+            check_choice("backend", self.backend, BACKENDS)
+        if self.batch_size is not None:
+            check_count("--batch-size", self.batch_size)
+        if self.max_memory is not None:
+            parse_size(self.max_memory)
+
 
 def evaluate(
     model: str | Path | None = None,
     *,
     against: str | Path | None = None,
-    require: str | Iterable[str] = (),
+    require: str | Iterable[str] | None = (),
     baseline: str | Path | Report | None = None,
-    report: files.Paths = (),
+    report: files.Paths | None = (),
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
@@ -78,8 +88,11 @@ def evaluate(
     `data`, `limit`, `window` and the other data flags are keywords too.
     """
     check_keys("evaluate", data_options, [field.name for field in fields(DataOptions)])
-    options, paths = DataOptions(**data_options), files.report_paths(report)
-    texts = [requirement.text for requirement in gate.parse_requirements(require, metric_names())]
+    options, paths = DataOptions(**data_options), files.report_paths(report or ())
+    texts = [
+        requirement.text for requirement in gate.parse_requirements(() if require is None else require, metric_names())
+    ]
+    engine = Engine(backend, threads, batch_size, max_memory, cache, None, float_precision)
     earlier = None if baseline is None else Baseline.read(baseline)
     with collecting_warnings() as warnings, spread(cluster, backend, threads) as (executor, unit_threads):
         pair = open_pair(model, against, revision, config, architecture, threads)
@@ -90,7 +103,7 @@ def evaluate(
             earlier.check_comparable(known.traits.task, open_samples(pair.folder, known.traits, options).describe())
         # A user's own architecture may change with no trace in the cache's key.
         cache = cache and architecture is None
-        engine = Engine(backend, unit_threads, batch_size, max_memory, cache, executor, float_precision)
+        engine = replace(engine, threads=unit_threads, cache=cache, executor=executor)
         result = measure(pair, options, engine, by_layer=files.has_page(paths))
     result = judged(replace(result, warnings=warnings), requirements, earlier)
     files.write_reports(result.to_dict(), paths)
@@ -102,7 +115,9 @@ def judged(report: Report, requirements: Iterable[gate.Requirement], baseline: B
     checks = gate.finite_checks(report.metrics) + [gate.judge(each, estimates, units, unit) for each in requirements]
     if baseline is None:
         return replace(report, checks=checks)
-    return replace(report, checks=checks + baseline.checks(report), baseline=baseline.to_dict())
+    with collecting_warnings() as warnings:
+        checks += baseline.checks(report)
+    return replace(report, checks=checks, baseline=baseline.to_dict(), warnings=report.warnings + warnings)
 
 
 def metric_names(*tasks: type[Task]) -> list[str]:
@@ -116,6 +131,8 @@ def metric_names(*tasks: type[Task]) -> list[str]:
 def measure(pair: Pair, options: DataOptions, engine: Engine, by_layer: bool = False) -> Report:
     """The figures, not yet judged. `by_layer` adds where in the model the error arises, which takes longer."""
     if pair.original.known is None:
+        if options.data is not None:
+            warn(f"{options.data}: not read, as the model cannot be run.")
         return _weights_only(pair)
     original = pair.original.network
     task = task_for(original.traits, pair.folder)

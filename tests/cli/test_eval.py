@@ -53,7 +53,7 @@ def test_a_pair_that_moved_together_needs_no_flag(cli, tmp_path):
 def test_json_is_one_document_and_the_same_from_python_and_in_a_file(cli, small, tmp_path):
     printed = valid(cli("eval", small, *QUICK, "--json", "--report", "new/folder/r.JSON").json)
     assert printed == json.loads((tmp_path / "new/folder/r.JSON").read_text())
-    assert printed == quantkit.evaluate(small, window=32, limit=12).to_dict()
+    assert printed == quantkit.evaluate(small, window=32, limit=12, require=None, report=None).to_dict()
 
 
 def test_the_exit_status_is_the_gates_and_reports_are_written_either_way(cli, small, tmp_path):
@@ -80,6 +80,11 @@ def test_the_exit_status_is_the_gates_and_reports_are_written_either_way(cli, sm
         (("--report", "small/config.json"), "reads it"),
         (("--baseline", "absent.json"), "absent.json"),
         (("--cluster", ""), "address"),
+        (("",), "name is empty"),
+        (("--against", ""), "name is empty"),
+        (("--batch-size", 0), "--batch-size"),
+        (("--max-memory", "lots"), "not a size"),
+        (("--backend", "nativ"), "'native'"),
     ],
 )
 def test_bad_usage_is_refused_before_any_work(cli, small, tmp_path, monkeypatch, flags, named):
@@ -121,6 +126,7 @@ def test_an_unknown_architecture_leads_with_accuracy_not_measured(cli, tmp_path)
         assert shown in outcome.out
     assert all(40 < layer["weight_sqnr_db"] < 50 for layer in valid(cli("eval", "--json").json)["layers"])
     assert cli("eval", "--require", "weight_sqnr_db>=40").status == 0
+    assert "a.txt: not read" in cli("eval", "--data", "a.txt").err
     outcome = cli("eval", "--require", "kl<=1")
     assert (outcome.status, outcome.out.splitlines()[-1]) == (1, "FAIL kl<=1 (accuracy was not measured)")
 

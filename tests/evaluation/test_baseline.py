@@ -42,6 +42,15 @@ def test_a_coarser_recipe_fails_and_a_finer_one_passes(cli, home):
     assert cli("eval", home / "small", *FLAGS, "--baseline", "coarse.json").status == 0
 
 
+def test_a_lower_bound_of_zero_hides_no_regression(home):
+    def report(kl):
+        metrics = {"kl": Estimate(kl, 0.0, 3 * kl)}
+        return replace(Baseline.read(home / "old.json").report, metrics=metrics, spread={}, data={"units": 2})
+
+    with pytest.warns(quantkit.QuantkitWarning, match="only a gross regression"):
+        assert [Baseline.read(report(1)).checks(report(kl))[0].passed for kl in (8, 10)] == [True, False]
+
+
 def test_other_arithmetic_is_noise(cli, home):
     assert cli("eval", home / "small", *FLAGS, "--baseline", home / "old.json", "--backend", "reference").status == 0
 
