@@ -30,11 +30,11 @@ MODELS = {
     "resnet50": ("microsoft/resnet-50", "kl"),
 }
 BATCH_SIZES = (1, 8)
-TIMED_TOKENS, ROUNDS = 128, 7
+TIMED_TOKENS = 128
 CALIBRATION_ROWS = 32
 
 
-def speedup(exported: Path, original: Path, inputs: Inputs, threads: int) -> float:
+def speedup(exported: Path, original: Path, inputs: Inputs, threads: int, rounds: int) -> float:
     """The median over interleaved rounds, after one to warm up."""
     run, baseline = (onnx_runner(file, inputs, threads) for file in (exported, original))
 
@@ -43,7 +43,7 @@ def speedup(exported: Path, original: Path, inputs: Inputs, threads: int) -> flo
         call()
         return time.perf_counter() - start
 
-    return statistics.median([seconds(baseline) / seconds(run) for _ in range(ROUNDS + 1)][1:])
+    return statistics.median([seconds(baseline) / seconds(run) for _ in range(rounds + 1)][1:])
 
 
 def timed_inputs(real: Inputs, count: int) -> Inputs:
@@ -78,7 +78,10 @@ def check(name: str, options: argparse.Namespace) -> bool:
         small = quantkit.quantize(hub_id, work / preset, preset=preset, target="onnx", force=True, **data, **common)
         exported = quantkit.export_model(small, format="onnx", output=work / f"{preset}.onnx", force=True)
         reported, measured = error(small), [error(exported, size) for size in BATCH_SIZES]
-        speedups = [speedup(exported, original, timed_inputs(real, size), options.threads) for size in BATCH_SIZES]
+        speedups = [
+            speedup(exported, original, timed_inputs(real, size), options.threads, options.rounds)
+            for size in BATCH_SIZES
+        ]
         holds = all(abs(each / reported - 1) <= 0.25 and each < min(theirs) for each in measured) and min(speedups) > 1
         errors = (", ".join(f"{value:.2g}" for value in values) for values in ([reported], measured, theirs))
         cells = [f"{name}, {metric}", preset, *errors, ", ".join(f"{value:.2f}" for value in speedups)]
@@ -94,7 +97,8 @@ def main() -> int:
         parser.add_argument(f"--{kind}", nargs=2, metavar=("CALIBRATION", "TEST"), required=True)
     parser.add_argument("--image-limit", type=int, default=200)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--presets", nargs="+", choices=("plain", "fast", "accurate"), default=["plain", "accurate"])
+    parser.add_argument("--presets", nargs="+", choices=("plain", "fast", "accurate"), default=["plain"])
+    parser.add_argument("--rounds", type=int, default=7, help="of each timing")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     print(

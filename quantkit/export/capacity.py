@@ -85,7 +85,7 @@ class Capacity:
             return f"{self.name} needs a known architecture, and {built.why_unknown}"
         kind, task = (built.checkpoint.config or {}).get("model_type"), built.known.traits.task
         if task not in self.tasks or (self.model_types and kind not in self.model_types):
-            return f"{self.name} holds {self.holds}, and this is a {task} model of type {brief(kind)}"
+            return f"{self.name} holds {self.holds}, and this model is of type {brief(kind)}, for {task}"
         return None
 
     def obstacle(self, tensor: TensorInfo, scheme: Scheme, plan: InputPlan) -> str | None:

@@ -62,6 +62,18 @@ def test_refusals(cli, quantized, tmp_path, arguments, words):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["float", "small"]
 
 
+def test_the_command_that_fits_keeps_the_data_and_what_was_excluded(cli, quantized, tmp_path):
+    (tmp_path / "mine.txt").write_text("the good and the bad " * 20)
+    quantized(preset="fast", data="mine.txt", exclude=["k_proj"])
+    words = "--preset fast --data mine.txt --exclude k_proj --exclude q_proj --exclude v_proj -o"
+    assert cli("export", "--format", "compressed-tensors", "-o", "out").refused(words)
+
+
+def test_no_command_is_offered_where_none_would_fit(cli, quantized):
+    quantized(settings={"hidden_size": 24, "intermediate_size": 40})
+    assert cli("export", "--format", "gguf", "-o", "out").refused("under any recipe")
+
+
 def test_a_flipped_bit_is_not_exported(cli, quantized):
     file = quantized() / "quantized.safetensors"
     data = bytearray(file.read_bytes())

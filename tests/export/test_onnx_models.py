@@ -40,6 +40,7 @@ def inputs_for(loaded, count, length=12):
     mask = np.ones((count, length), np.int64)
     mask[1::2, :3] = mask[2:, -4:] = 0
     arrays = {"input_ids": random.integers(5, 200, mask.shape), "attention_mask": mask}
+    arrays["input_ids"][:, 5::3] = 1  # RoBERTa's padding token, which takes no position even where it is not masked
     return {each.name: arrays.get(each.name, random.integers(0, 2, mask.shape)) for each in loaded.get_inputs()}
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from quantkit import nn
 from quantkit.architectures import Architecture
 from quantkit.architectures.base import Batch
+from quantkit.architectures.bert import Bert
 from quantkit.architectures.build import Built
 from quantkit.backends import Backend, get_backend
 from quantkit.base import progress
@@ -133,7 +134,7 @@ def _record(network: Architecture, recorder: Recorder, example: Inputs) -> _Reco
         return str(result.name)
 
     name = g.one_by_one(batch.values.name, forward) if recorder.lone else forward(batch.values.name)
-    axes = ("batch", *shape[1:])
+    axes: tuple[int | str, ...] = ("batch", *shape[1:])
     if mask and shape[0] == batch.values.shape[0]:  # tokens go back among the padding, whose rows are zeros
         kept = g("Cast", mask, to=INT64)
         rows = g("Mul", g("Reshape", g("CumSum", g("Reshape", kept, [-1]), 0), g("Shape", kept)), kept)
@@ -160,6 +161,10 @@ def _free_batch(network: Architecture, g: Graph, example: Inputs) -> tuple[Batch
         return Value(g("Compress", name, g("Reshape", mask, [-1])), given.shape)
 
     types = None if batch.token_types is None else unpadded("token_type_ids")
+    if isinstance(network, Bert) and network.padding_id is not None:  # as its `prepare`: padding takes no position
+        padding = g("Equal", first, network.padding_id)
+        counted = g("Sub", g("CumSum", g("Cast", g("And", mask, g("Not", padding)), to=INT64), 1), 1)
+        batch = replace(batch, positions=unpadded(g("Where", padding, network.positions.outputs - 1, counted)))
     lengths = g("ReduceSum", g("Cast", mask, to=INT64), [1], keepdims=0)
     return _with_sequences(replace(batch, values=unpadded(first), token_types=types), Grid(g, lengths, True)), mask
 
