@@ -15,6 +15,7 @@ from quantkit.base.documents import read_toml
 from quantkit.base.errors import InputError, brief, check_keys, suggestion
 from quantkit.data import DataOptions
 from quantkit.evaluation.gate import Requirement, parse_requirements
+from quantkit.quant.presets import PRESETS
 from quantkit.quant.recipe import Recipe, resolve_recipe
 from quantkit.quant.settings import SETTING_KEYS
 from quantkit.workflows.evaluate import metric_names
@@ -118,6 +119,8 @@ def _runs(file: Path, recipes: set[Path]) -> Iterator[Run]:
         chosen = {key: job[key] for key in ("preset", "recipe", "baseline") if key in job} | variant
         given, preset = chosen.get("recipe"), _text(chosen, "preset")
         source = given if isinstance(given, dict) else _path(folder, chosen, "recipe")
+        if isinstance(given, str) and given in PRESETS and not os.path.exists(str(source)):  # noqa: PTH110
+            raise InputError(f'recipe names a file, and {given} is a preset. Write preset = "{given}".')
         recipe = resolve_recipe(preset and preset.lower(), source)
         label = _text(variant, "name") or _label(recipe, source if "recipe" in variant else None)
         required = [parse_requirements(part.get("require", ()), metric_names()) for part in (job, variant)]
@@ -147,6 +150,8 @@ def _label(recipe: Recipe, source: object) -> str:
 def _variants(job: Table) -> list[Table]:
     if "presets" in job and ("variants" in job or "preset" in job):
         raise InputError("presets cannot stand beside preset or [[variants]]. Keep one of them.")
+    if isinstance(job.get("preset"), list):
+        raise InputError("preset takes one name. To compare several, write presets.")
     listed = job.get("variants", job.get("presets", [{}]))
     listed = [listed] if isinstance(listed, str) else listed
     if not isinstance(listed, list) or not listed:
@@ -167,7 +172,7 @@ def _table(given: object, known: tuple[str, ...], where: str) -> Table:
             raise InputError(f"{where}: has the key {key!r} twice.")
         if key not in known and key in _KEYS:
             raise InputError(f"{where}: {key!r} is a key of the whole job. Move it above the first line in brackets.")
-        if key not in known and key in (*SETTING_KEYS, "exclude", "rules"):
+        if key not in known and key in (*SETTING_KEYS, "exclude", "rules", "target"):
             other = " For calibration data, add a [calibrate] table." * (key == "calibration")
             raise InputError(f"{where}: {key!r} is a key of a recipe. Write recipe = {{ {key} = ... }}.{other}")
         table[key] = value
