@@ -11,7 +11,7 @@ from typing import Any
 from quantkit.base.documents import read_toml
 from quantkit.base.errors import InputError, brief, check_keys, suggestion
 from quantkit.quant.presets import narrow_table_rule, preset_document
-from quantkit.quant.recipe_file import check_document, settings_in, texts, to_toml
+from quantkit.quant.recipe_file import check_document, in_lower_case, settings_in, texts, to_toml
 from quantkit.quant.roles import TensorInfo
 from quantkit.quant.settings import SETTING_KEYS, Settings
 
@@ -146,7 +146,9 @@ def _document(recipe: RecipeLike | None) -> tuple[Mapping[str, Any], str]:
     if isinstance(recipe, Recipe):
         recipe = recipe.to_dict()
     elif isinstance(recipe, str | os.PathLike):
-        where, recipe = str(recipe), read_toml(Path(recipe))
+        where, recipe = str(recipe), in_lower_case(read_toml(Path(recipe)))
+        if not recipe:
+            raise InputError(f'{where}: sets nothing. Give it a line such as preset = "fast", or drop --recipe.')
     elif not isinstance(recipe, Mapping | None):
         raise InputError(f"A recipe is a TOML file's path, a dict or a Recipe, not {brief(recipe)}.")
     check_document(recipe or {}, where)

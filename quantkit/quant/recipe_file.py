@@ -30,6 +30,19 @@ def settings_in(table: Mapping[str, Any]) -> dict[str, Any]:
     return {"granularity": "block"} | found if "block_size" in found else found
 
 
+def in_lower_case(table: Mapping[str, Any]) -> dict[str, Any]:
+    """With choices such as "Accurate" or "F16" as we spell them. Tensors' names keep their case."""
+
+    def lowered(value: Any) -> Any:
+        if isinstance(value, list):
+            return [lowered(item) for item in value]
+        return (
+            in_lower_case(value) if isinstance(value, Mapping) else value.lower() if isinstance(value, str) else value
+        )
+
+    return {key: value if key in ("match", "exclude") else lowered(value) for key, value in table.items()}
+
+
 def check_document(document: Mapping[str, Any], where: str) -> None:
     check_keys(where, map(str, document), _TOP_KEYS)
     try:

@@ -70,6 +70,7 @@ def test_the_default_is_plain_and_tables_stay_at_eight_bits():
         ('[[rules]]\nmatch = "a"\npreset = "fast"', "Move it above"),
         ('[[rules]]\nrole = "linaer"\nbits = 4', "Did you mean 'linear'"),
         ("exclude = [1]", "a name or a list"),
+        ("# only a comment", "sets nothing"),
         ("bits = ", "not valid TOML"),
     ],
 )
@@ -77,6 +78,15 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, words):
     (tmp_path / "bad.toml").write_text(text)
     with pytest.raises(InputError, match=f"bad.toml.*{words}"):
         resolve_recipe(recipe=tmp_path / "bad.toml")
+
+
+def test_choices_may_be_in_any_case_but_names_keep_theirs(tmp_path):
+    (tmp_path / "r.toml").write_text(
+        'preset = "Fast"\n[[rules]]\nmatch = "Dense"\nrole = ["CONV"]\nscale_dtype = "F32"'
+    )
+    recipe = resolve_recipe(recipe=tmp_path / "r.toml")
+    assert recipe.preset == "fast"
+    assert recipe.rules[-1].to_dict() == {"match": ["Dense"], "role": ["conv"], "scale_dtype": "f32"}
 
 
 def test_two_presets_are_refused():
