@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantkit import nn
 from quantkit.architectures import Architecture
 from quantkit.base import progress
-from quantkit.base.errors import InputError
+from quantkit.base.errors import InputError, warn
 from quantkit.base.units import format_size, parse_size
 from quantkit.data import Sample
 from quantkit.evaluation.comparison import BATCH_TOKENS, BATCH_VALUES, Group, sample_size
@@ -51,17 +52,26 @@ def _widths(network: Architecture) -> tuple[int, int]:
     return width, 3 * width + max(sum(layer.outputs for layer in layers) for layers in blocks)
 
 
-def _working_bytes(network: Architecture, batch_size: int | None, device: str) -> int:
+def _usual_size(network: Architecture, batch_size: int | None, device: str) -> int:
+    """Of a batch, in tokens or input values."""
     tokens = network.traits.inputs[0] == "input_ids"
-    usual = (BATCH_TOKENS if tokens else BATCH_VALUES)[device]
-    size = max(usual, (batch_size or 0) * (512 if tokens else 150_000))
+    if batch_size is None:
+        return (BATCH_TOKENS if tokens else BATCH_VALUES)[device]
+    return batch_size * (512 if tokens else 150_000)
+
+
+def _working_bytes(network: Architecture, size: int) -> int:
     return 4 * size * _widths(network)[1] + (_LOGITS_BYTES if network.head else 0)
+
+
+def _weight_bytes(networks: Sequence[Architecture]) -> int:
+    return sum(map(packed_bytes, networks)) + max(map(_loading_bytes, networks))
 
 
 def whole_bytes(networks: Sequence[Architecture], batch_size: int | None = None, device: str = "cpu") -> int:
     """What running these networks takes, with all their weights packed."""
-    loading = max(map(_loading_bytes, networks))
-    total = sum(map(packed_bytes, networks)) + loading + _working_bytes(networks[0], batch_size, device)
+    size = max(_usual_size(networks[0], count, device) for count in (None, batch_size))
+    total = _weight_bytes(networks) + _working_bytes(networks[0], size)
     if device != "cuda":
         return total
     # A GPU also holds the tables, two larger tiles of logits, and scratch for widened weights.
@@ -82,12 +92,15 @@ def memory_limit(max_memory: str | int | None) -> int | None:
 class MemoryPlan:
     streamed: bool = False
     group_size: int = 0  # in tokens or input values
+    largest_batch: float = math.inf  # that the limit has room for, likewise
 
     def groups(self, batches: Iterable[list[Sample]]) -> Iterator[Group]:
         group: Group = []
         filled = 0
         for batch in batches:
             size = sum(map(sample_size, batch))
+            if size > self.largest_batch:
+                warn("Some samples are much longer than the first, so the run may pass its memory limit.")
             if group and filled + size > self.group_size:
                 yield group
                 group, filled = [], 0
@@ -97,24 +110,35 @@ class MemoryPlan:
             yield group
 
 
-def plan_memory(networks: Sequence[Architecture], max_memory: str | int | None, batch_size: int | None) -> MemoryPlan:
-    """For running each network in turn over a group of batches, and then all their heads side by side."""
-    limit, held = memory_limit(max_memory), resident_memory() + _SPARE_BYTES
-    if limit is None or held + whole_bytes(networks, batch_size) <= limit:
+def plan_memory(
+    networks: Sequence[Architecture], max_memory: str | int | None, batch_size: int | None, first: Iterable[Sample] = ()
+) -> MemoryPlan:
+    """For running each network in turn over a group of batches, and then all their heads side by side.
+
+    `first` is the first batch, which shows a long window.
+    """
+    if (limit := memory_limit(max_memory)) is None:
         return MemoryPlan()
+    size = max(_usual_size(networks[0], batch_size, "cpu"), sum(map(sample_size, first)))
+    working, (state_width, working_width) = _working_bytes(networks[0], size), _widths(networks[0])
+    held = resident_memory() + _SPARE_BYTES + working
+    if (room := limit - held - _weight_bytes(networks)) >= 0:
+        return MemoryPlan(largest_batch=size + room / (4 * working_width))
     parts = [part for network in networks for _, part in network.children()]
     heads = [network.head for network in networks if network.head]
     at_once = max(
         max(packed_bytes(part) + _loading_bytes(part) for part in parts),
         sum(map(packed_bytes, heads)) + max(map(_loading_bytes, heads), default=0),
     )
-    least = held + at_once + _working_bytes(networks[0], batch_size, "cpu")
+    least = held + at_once
     if least > limit:
-        advice = "Raise --max-memory." if max_memory is not None else "Use a larger machine."
+        advice = "Raise --max-memory" if max_memory is not None else "Use a larger machine"
+        advice += ", or give a small --batch-size or --window." if least - 0.75 * working < limit else "."
         raise InputError(
             f"Even one block of layers at a time needs about {format_size(least)}, "
             f"and there is {format_size(limit)}. {advice}"
         )
     progress.note(f"The models do not fit in {format_size(limit)}, so they run one block of layers at a time.")
-    state_bytes = 4 * _widths(networks[0])[0] * len(networks) + 32
-    return MemoryPlan(True, min(int(0.8 * (limit - least)), _MOST_GROUP_BYTES) // state_bytes)
+    group_bytes = min(int(0.8 * (limit - least)), _MOST_GROUP_BYTES)
+    largest = size + (limit - least) / (4 * working_width)
+    return MemoryPlan(True, group_bytes // (4 * state_width * len(networks) + 32), largest)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -141,14 +141,17 @@ def measure(pair: Pair, options: DataOptions, engine: Engine, by_layer: bool = F
         progress.note("No --data was given, so the built-in sample is used. Your own data tells you more.")
     networks = [original, *([pair.network] if pair.network else [])]
     ops = get_backend(engine.backend, engine.threads, whole_bytes(networks, engine.batch_size, "cuda"))
-    plan = plan_memory(networks, engine.max_memory, engine.batch_size) if ops.device == "cpu" else MemoryPlan()
+    batches = batched(samples, engine.batch_size, ops.device)
+    ahead = list(islice(batches, _DRIFT_BATCHES))
+    on_cpu = ops.device == "cpu"
+    plan = plan_memory(networks, engine.max_memory, engine.batch_size, ahead[0]) if on_cpu else MemoryPlan()
     expected = at_precision(NetworkRunner(original, plan.streamed), engine.float_precision, ops)
-    if engine.cache and ops.device == "cpu":
+    if engine.cache and on_cpu:
         expected = CachedRunner(expected, _float_identity(pair))
     actual = pair.runner or NetworkRunner(networks[-1], plan.streamed)
     local = engine.executor is None or isinstance(engine.executor, Inline)
     scorer = Scorer(task, expected, actual, ops if local else ops.name, engine.threads)
-    groups = plan.groups(batched(samples, engine.batch_size, ops.device))
+    groups = plan.groups(chain(ahead, batches))
     tally = compare(scorer, groups, samples.estimated_count(), engine.executor)
     scores, data = task.summarize(tally), samples.describe()
 
@@ -167,8 +170,7 @@ def measure(pair: Pair, options: DataOptions, engine: Engine, by_layer: bool = F
         ran["workers"] = engine.executor.size
     layers, blocks = [], []
     if by_layer and pair.network:
-        first = islice(batched(samples, engine.batch_size, ops.device), _DRIFT_BATCHES)
-        inputs = [batch for group in first for batch in task.inputs(group)]
+        inputs = [batch for group in ahead for batch in task.inputs(group)]
         blocks = block_drift(original, pair.network, ops, inputs, plan.streamed)
         layers = [error.to_dict() for error in _weight_errors(pair)]
     return Report(
