@@ -1,13 +1,15 @@
-"""How many of a stage's Hessians fit in memory together."""
+"""How many of a stage's Hessians, or of a model's probes, fit in memory together."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
 from quantkit import nn
+from quantkit.architectures.base import Architecture
 from quantkit.base.errors import InputError
 from quantkit.base.units import format_size
 from quantkit.calibration.batches import BATCH_TOKENS, BATCH_VALUES
+from quantkit.calibration.stages import input_groups, stage_count
 from quantkit.calibration.statistics import patch_taps
 from quantkit.execution.machine import resident_memory
 
@@ -32,6 +34,22 @@ def _running_bytes(groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | 
         outputs = sum(layer.outputs for group in run for layer in group)
         values = BATCH_TOKENS * (outputs + 3 * max(inputs, default=0))
     return sum(weights) + 2 * max(weights, default=0) + 4 * values
+
+
+def probes_together(network: Architecture, most: int, limit: int | None) -> int:
+    """Each keeps a batch's state, and beside the float block lies one probe's copy of it."""
+    if limit is None:
+        return most
+    stages = [input_groups(network, stage) for stage in range(stage_count(network))]
+    held = resident_memory() + _SPARE_BYTES + 2 * max(_running_bytes(groups, None) for groups in stages)
+    width = max((min(layer.source.shape) for groups in stages for layer, *_ in groups), default=1)
+    state = 4 * (BATCH_TOKENS * width if network.traits.inputs[0] == "input_ids" else _IMAGE_GROWTH * BATCH_VALUES // 4)
+    if held + state > limit:
+        raise InputError(
+            f"Probing even one block of layers needs about {format_size(held + state)}, "
+            f"and there is {format_size(limit)}. Raise --max-memory."
+        )
+    return min(most, (limit - held) // state)
 
 
 def split_passes(

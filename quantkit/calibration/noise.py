@@ -84,7 +84,8 @@ def measure_noise(
     network: Architecture, variants: Variants, batches: list[Path], workshop: Workshop
 ) -> dict[str, Noise]:
     """For the weights that the data reaches. A table is judged on rows from all over it, and a tied one as the head."""
-    ops, found = workshop.backend, {}
+    ops = workshop.backend
+    found: dict[str, Noise] = {}
     with progress.track("Measuring each layer's noise", len(batches)) as advance:
         for part in workshop.executor.map(partial(_on_batch, network, variants, workshop.engine), batches):
             _merge(found, part)

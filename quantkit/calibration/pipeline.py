@@ -130,10 +130,11 @@ class _Work:
 
     def _gather(self, walk: Walk, stage: int, wanted: Wanted, onward: bool = False) -> Gathered:
         found = walk.run(stage, wanted, onward)
-        sums = [*found.moments.items(), *((group, counts) for (group, _), counts in found.histograms.items())]
-        if broken := next((group for group, values in sums if not values.is_finite()), None):
+        broken = [group for group, moments in found.moments.items() if not moments.is_finite()]
+        broken += [group for (group, _), counts in found.histograms.items() if not counts.is_finite()]
+        if broken:
             raise InputError(
-                f"On the calibration data, the float model gives {brief(broken[0])} NaN or infinite inputs. "
+                f"On the calibration data, the float model gives {brief(broken[0][0])} NaN or infinite inputs. "
                 "Mend the model or the data, or use --preset plain, which needs none."
             )
         return found
@@ -157,7 +158,8 @@ class _Work:
         smoothed = self._those("smooths", seen)
         folded = {name for name in smoothed if all(way.fold and way.smooth for way in self.waiting[name])}
         sites = folding.find_sites(self.built, stage, self.workshop.backend, self.batches[0]) if folded else {}
-        smooths, gains = {}, {}
+        smooths: dict[str, Smooth] = {}
+        gains: dict[str, np.ndarray] = {}
         for group, moments in found.moments.items():
             site = sites[group] if group in sites and folding.usable(group, sites[group], folded, seen) else None
             members = [name for name in group if name in smoothed and (site or name not in folded)]

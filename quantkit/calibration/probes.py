@@ -17,7 +17,9 @@ from quantkit import nn
 from quantkit.architectures.base import Architecture
 from quantkit.backends import Backend, Tensor
 from quantkit.base import progress
+from quantkit.base.errors import InputError
 from quantkit.calibration.batches import load_inputs
+from quantkit.calibration.memory import probes_together
 from quantkit.calibration.stages import run_stage, stage_count, stage_layers
 from quantkit.calibration.workshop import Engine, Workshop
 from quantkit.quant.arrays import namespace
@@ -51,7 +53,8 @@ def run_probes(
     network: Architecture, probes: Sequence[Probe], batches: list[Path], workshop: Workshop, min_context: int = 0
 ) -> np.ndarray:
     """Each probe's mean error over the rows of the output, by `measure_name`."""
-    turns = math.ceil(len(probes) / _TOGETHER)  # each gets early layers and late ones, so all take as long
+    # Each turn gets early layers and late ones, so that all take as long.
+    turns = math.ceil(len(probes) / probes_together(network, _TOGETHER, workshop.memory))
     units = [(file, slice(turn, None, turns)) for file in batches for turn in range(turns)]
     sums, rows = np.zeros(len(probes)), np.zeros(len(probes))
     work = _Probing(network, probes, workshop.engine, min_context)
@@ -100,6 +103,8 @@ class _Probing:
         for start in range(0, len(rows), step):
             tile = ops.upload(rows[start : start + step])
             expected = _finished(ops, network, exact, tile)
+            if not namespace(expected).isfinite(expected).all():
+                raise InputError("On this data, the float model's output has NaN or infinite values. Mend that first.")
             for index, (twin, output) in enumerate(zip(twins, outputs, strict=True)):
                 errors[index] += _distance(ops, measure_name(network), expected, _finished(ops, twin, output, tile))
         return errors

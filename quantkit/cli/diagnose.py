@@ -25,6 +25,7 @@ def command(
     architecture: flags.Architecture = None,
     backend: flags.Backend = "auto",
     threads: flags.Threads = None,
+    max_memory: flags.MaxMemory = None,
     cluster: flags.Cluster = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -39,6 +40,7 @@ def command(
         architecture=architecture,
         backend=backend,
         threads=threads,
+        max_memory=max_memory,
         cluster=cluster,
         **data_options,
     ).to_dict()

@@ -45,7 +45,7 @@ def _accurate(bits: int) -> Document:
 
 def _for_onnx(preset: str, bits: int) -> Document:
     """The graph rotates and smooths as it runs. ONNX Runtime is slower than float on blocks, so int8 is by channel."""
-    document = _fast(bits) | {"headroom": True, "smooth": preset != "plain", "gptq": preset == "accurate"}
+    document: Document = _fast(bits) | {"headroom": True, "smooth": preset != "plain", "gptq": preset == "accurate"}
     if bits == 4:
         document["rules"].append({"role": "conv", **_CHANNELS, "bits": 8, **_FAST_CONVOLUTIONS})
     if preset == "plain":
@@ -55,7 +55,7 @@ def _for_onnx(preset: str, bits: int) -> Document:
 
 def _for_language_runtime(document: Document, preset: str, bits: int, target: str) -> Document:
     """llama.cpp and vLLM do not transform a layer's input, so nothing is rotated, and smoothing is folded."""
-    methods = {key: document[key] for key in ("smooth", "gptq", "calibration") if key in document}
+    methods: Document = {key: document[key] for key in ("smooth", "gptq", "calibration") if key in document}
     methods["fold"] = "smooth" in methods
     if target == "gguf":
         return {**methods, "rules": []}

@@ -79,12 +79,17 @@ class Recipe:
     def with_rules(self, *rules: Rule) -> Recipe:
         return replace(self, rules=(*self.rules, *rules))
 
-    def check_against(self, tensors: Collection[TensorInfo]) -> None:
-        names = {name for tensor in tensors for name in (tensor.name, *tensor.aliases)}
-        for pattern in (*self.exclude, *(pattern for rule in self.rules for pattern in rule.match)):
-            if pattern not in names and not any(picks(pattern, tensor) for tensor in tensors):
-                known = {*names, *(part for name in names for part in name.split("."))}
-                raise InputError(f"{brief(pattern)} matches no tensor to quantize.{suggestion(pattern, sorted(known))}")
+    def check_against(self, tensors: Collection[TensorInfo], kept: Iterable[str] = ()) -> None:
+        """Refuse a pattern that fits nothing. One that only keeps tensors float may fit `kept`, which are so anyway."""
+        every = [*tensors, *(TensorInfo(name, "other", ()) for name in kept)]
+        patterns = [(pattern, True) for pattern in self.exclude]
+        patterns += [(pattern, bool(rule.settings.get("float"))) for rule in self.rules for pattern in rule.match]
+        for pattern, floats in patterns:
+            if not any(picks(pattern, tensor) for tensor in (every if floats else tensors)):
+                names = {name for tensor in tensors for name in (tensor.name, *tensor.aliases)}
+                known = sorted({*names, *(part for name in names for part in name.split("."))})
+                hint = suggestion(pattern.lower(), known) or suggestion(pattern, known)
+                raise InputError(f"{brief(pattern)} matches no tensor{'' if floats else ' to quantize'}.{hint}")
         if not any(self.settings_for(tensor) for tensor in tensors):
             raise InputError("Every tensor is excluded, so there is nothing to quantize.")
 

@@ -13,6 +13,7 @@ from quantkit.architectures.build import Built
 from quantkit.base.units import format_size
 from quantkit.checkpoint import Checkpoint
 from quantkit.quant.recipe import pattern_for
+from quantkit.workflows.choices import capacity_for
 
 _BARE = re.compile(r"[\w@%+=:,./-]+")
 _MOST_KEPT = 4
@@ -65,7 +66,9 @@ def suggestions(
     afresh += [word for pattern in record.recipe.get("exclude", ()) for word in ("--exclude", pattern)]
 
     def ideas() -> Iterator[tuple[str, str, list[str]]]:
-        if kept := _worth_keeping(original, quantized, layers):
+        if kept := _with_alike(
+            original, record.recipe.get("target"), _worth_keeping(original, quantized, layers), layers
+        ):
             excluded = [w for layer in kept for w in ("--exclude", pattern_for(layer.name, original.tensors.values()))]
             added = format_size(max(sum(_added_bytes(original, layer) for layer in kept), 0))
             subject = "The first layer carries" if kept == list(layers[:1]) else f"{len(kept)} of the layers carry"
@@ -105,6 +108,13 @@ def _worth_keeping(original: Built, quantized: Checkpoint, layers: Sequence[Laye
         or layer.share >= max(layers[0].share / 8, _CHEAP * _added_bytes(original, layer) / quantized.nbytes)
     ]
     return kept if sum(layer.share for layer in kept) >= _WORTH_KEEPING else []
+
+
+def _with_alike(original: Built, target: str | None, kept: list[Layer], layers: Sequence[Layer]) -> list[Layer]:
+    """And the layers that the target format needs in one scheme with them."""
+    capacity, names = capacity_for(original, target), {layer.name for layer in kept}
+    names.update(*(group for group in (capacity.alike(original) if capacity else ()) if not names.isdisjoint(group)))
+    return [layer for layer in layers if layer.name in names]
 
 
 def _data_words(options: Mapping[str, Any]) -> list[str]:

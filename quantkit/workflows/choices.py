@@ -27,7 +27,7 @@ def choose_settings(built: Built, recipe: Recipe) -> dict[str, Settings]:
         where = built.checkpoint.location.weights
         raise InputError(f"{where}: has no float `*weight` tensor of two or more axes to quantize.")
     capacity = capacity_for(built, recipe.target)
-    recipe.check_against(built.tensors.values())
+    recipe.check_against(built.tensors.values(), built.checkpoint.tensors)
     chosen = {name: found for name, tensor in built.tensors.items() if (found := recipe.settings_for(tensor))}
     if recipe.fit_plain:
         chosen = fitted_to_plain(built.tensors, chosen, sharing_inputs(built))

@@ -68,6 +68,7 @@ def diagnose(
     architecture: str | Factory | None = None,
     backend: str | Backend = "auto",
     threads: int | None = None,
+    max_memory: str | int | None = None,
     cluster: str | None = None,
     **data_options: Any,
 ) -> Diagnosis:
@@ -82,9 +83,8 @@ def diagnose(
         executor, threads = stack.enter_context(spread(cluster, backend, threads))
         # Workers see the models' file system, and not this machine's temporary folder.
         scratch = atomic.workspace(Path(model).resolve()) if executor else tempfile.TemporaryDirectory()
-        workshop = calibrating.open_workshop(
-            built, Path(stack.enter_context(scratch)), backend, threads, None, executor
-        )
+        folder = Path(stack.enter_context(scratch))  # type: ignore[arg-type]
+        workshop = calibrating.open_workshop(built, folder, backend, threads, max_memory, executor)
         usual = calibrating.probe_batches(network)
         shelf = calibrating.read_shelf(built, options, workshop.folder, usual, calibration=False)
         used = shelf.first(usual)

@@ -46,9 +46,9 @@ class Trial:
     def passes_with_margin(self, requirements: Sequence[Requirement]) -> bool:
         """Also where each figure is worse by half of its interval's reach, as it well may be on other data."""
         for requirement in requirements:
-            estimate = self.metrics.get(requirement.metric)
-            worst = estimate and (estimate.high if "<" in requirement.comparison else estimate.low)
-            if estimate and worst is not None and not requirement.holds((estimate.value + worst) / 2):
+            estimate = self.metrics.get(requirement.metric, Estimate(math.nan))
+            worst = estimate.high if "<" in requirement.comparison else estimate.low
+            if worst is not None and not requirement.holds((estimate.value + worst) / 2):
                 return False
         return self.passes(requirements)
 

@@ -3,8 +3,10 @@ import shlex
 import pytest
 
 import quantkit
+from quantkit.calibration import probes
 from support import tiny
 from support.calibrating import loud_llama, main_error, token_rows
+from support.files import edit_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantkit.QuantkitWarning")
 COARSE = {"granularity": "tensor", "bits": 4}
@@ -70,6 +72,28 @@ def test_every_suggestion_runs_and_helps(cli, tmp_path, llama):
     for suggestion in found["suggestions"]:
         assert cli(*shlex.split(suggestion["command"])[1:], "--force").status == 0
         assert main_error("out-2", data=data) < 0.9 * main_error("out", data=data), suggestion
+
+
+def test_a_suggestion_keeps_to_the_target(cli, llama, tmp_path):
+    (tmp_path / "r.toml").write_text('[[rules]]\nmatch = "layers.0.self_attn"\nbits = 4\n')
+    assert cli("quantize", llama, "--recipe", "r.toml", "--target", "compressed-tensors", "-o", "out").status == 0
+    command = cli("diagnose", "--json").json["suggestions"][0]["command"]
+    assert all(f"{part}_proj" in command for part in "qkv") and cli(*shlex.split(command)[1:]).status == 0
+
+
+def test_little_memory_changes_no_figure(cli, llama, monkeypatch):
+    cli("quantize", llama, "-o", "out")
+    cli("diagnose", "--max-memory", "1MB").refused("--max-memory")
+    expected = cli("diagnose", "--json", "--window", 16).json["layers"]
+    monkeypatch.setattr(probes, "probes_together", lambda *limits: 3)
+    assert cli("diagnose", "--json", "--window", 16).json["layers"] == expected
+
+
+def test_a_float_model_that_gives_nan_is_refused(cli, tmp_path):
+    model = tiny.write_model("llama", tmp_path / "broken")
+    edit_tensors(model, lambda tensors: tensors["model.norm.weight"].put(0, float("nan")))
+    assert cli("quantize", model).status == 0
+    cli("diagnose").refused("NaN")
 
 
 def test_the_table_is_short_unless_asked(cli, llama):

@@ -68,7 +68,9 @@ def test_a_model_stands_for_its_recipe(cli, llama, tmp_path):
 
 
 def test_an_excluded_tensor_is_kept_byte_for_byte(cli, llama):
-    assert cli("quantize", llama, "--exclude", "lm_head", "--exclude", "layers.0.mlp.*").status == 0
+    assert (
+        cli("quantize", llama, "--exclude", "lm_head", "--exclude", "layers.0.mlp.*", "--exclude", "*norm*").status == 0
+    )
     kept, original = open_checkpoint("tiny-int8").stored, open_checkpoint(llama).stored
     floats = [name for name in kept if name in original and len(kept[name].shape) == 2]
     assert len(floats) == 4 and all(kept[name].checksum() == original[name].checksum() for name in floats)
@@ -78,6 +80,7 @@ def test_an_excluded_tensor_is_kept_byte_for_byte(cli, llama):
     ("flags", "words"),
     [
         (["--exclude", "lm_haed"], ["lm_haed", "Did you mean 'lm_head'"]),
+        (["--exclude", "Q_PROJ"], ["Did you mean 'q_proj'"]),
         (["--exclude", "*"], ["nothing to quantize"]),
         (["--preset", "quick"], ["plain, fast, accurate"]),
         (["--block-size", "0"], ["block_size"]),
