@@ -36,7 +36,7 @@ build_kernels() {
 # conformance SETS CASES PYTHON...: tests those kernel sets of $module, or of the installed one. A short run has CASES
 # cases of each test. A sanitizer writes straight to the descriptor and exits, so pytest must not capture that.
 conformance() {
-  "${@:3}" -m pytest --quiet --capture=sys -p no:cacheprovider -p support.short_run --confcutdir tests/backends \
+  "${@:3}" -m pytest --quiet --assert=plain --capture=sys -p no:cacheprovider -p support.short_run --confcutdir tests/backends \
     ${module:+--kernels-from="$module"} ${short:+--cases="$2" --cases-seed="${SEED:-0}"} -k "$1" \
     --ignore tests/backends/cuda --ignore tests/backends/test_torch.py tests/backends
 }
