@@ -38,7 +38,11 @@ def locate(model: str | Path, revision: str | None = None, config: str | Path | 
             raise InputError(f"{model}: --revision is for hub ids, and this is a local path.")
         location = _local(path)
     else:
-        folder = hub.download(_as_hub_id(model), revision, weights=True)
+        hub_id = _as_hub_id(model)
+        try:
+            folder = hub.download(hub_id, revision, weights=True)
+        except InputError as error:  # a mistyped folder looks like an id
+            raise InputError(f"{error}{_nearest(path) if revision is None else ''}") from error
         name = str(model).rpartition("/")[2]
         location = replace(_local(folder), name=name, hub_id=str(model), revision=folder.name)
     return location if config is None else replace(location, folder=_config_folder(config), borrowed=True)
@@ -52,9 +56,12 @@ def physical(path: Path) -> Path:
 def _as_hub_id(model: str | Path) -> str:
     text, path = str(model), Path(model)
     if isinstance(model, Path) or not _HUB_ID.fullmatch(text) or text.lower().endswith(_FILE_SUFFIXES):
-        neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []  # noqa: PTH112, PTH208
-        raise InputError(f"{model}: no such file or folder.{suggestion(path.name, neighbours)}")
+        raise InputError(f"{model}: no such file or folder.{_nearest(path)}")
     return text
+
+
+def _nearest(path: Path) -> str:
+    return suggestion(path.name, os.listdir(path.parent) if os.path.isdir(path.parent) else [])  # noqa: PTH112, PTH208
 
 
 def _config_folder(config: str | Path) -> Path:

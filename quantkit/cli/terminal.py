@@ -12,14 +12,18 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantkit.base import progress
 from quantkit.base.errors import QuantkitWarning
 
+if TYPE_CHECKING:
+    from rich.table import Table
+
 # Control characters, and those that reorder text: from a user's file, they could redraw the screen.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FIRST_LINE_SECONDS, _LINE_SECONDS, _SILENT_SECONDS = 3.0, 15.0, 60.0
+_WIDEST, _LONG_NAME = 400, 24  # in characters
 
 
 def harmless(text: str, one_line: bool = False) -> str:
@@ -56,18 +60,36 @@ def show_json(document: object) -> None:
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
     """Cells are text, never markup. The first `left` columns align left."""
-    from rich import box
     from rich.console import Console
+
+    live = sys.stdout.isatty()
+    console = Console(force_terminal=live, width=None if live else _WIDEST, highlight=False)
+    heads, *cells = ([harmless(str(cell), one_line=True) for cell in row] for row in (columns, *rows))
+    table, roomy = _table(heads, cells, left), console.options.update_width(_WIDEST)
+    long_names = any(len(row[0]) > _LONG_NAME for row in cells)
+    if not (live and long_names and console.measure(table, options=roomy).maximum > console.width):
+        return console.print(table)
+    # Folded to fit a narrow terminal, a name could be neither read nor copied. So it gets a line of its own.
+    rest = _table([head.replace(" ", "\n") for head in heads[1:]], [row[1:] for row in cells], left - 1)
+    lines = ["  " + "".join(piece.text for piece in line) for line in console.render_lines(rest, roomy, pad=False)]
+    for line in lines[: -len(cells)]:
+        print(line)
+    for row, line in zip(cells, lines[-len(cells) :], strict=True):
+        print(row[0], line, sep="\n")
+    return None
+
+
+def _table(heads: Sequence[str], cells: Iterable[Sequence[str]], left: int) -> Table:
+    from rich import box
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, name in enumerate(columns):
-        table.add_column(Text(harmless(name, True)), justify="left" if index < left else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(harmless(str(cell), one_line=True)) for cell in row))
-    live = sys.stdout.isatty()
-    Console(force_terminal=live, width=None if live else 400, highlight=False).print(table)
+    for index, head in enumerate(heads):
+        table.add_column(Text(head), justify="left" if index < left else "right", overflow="fold")
+    for row in cells:
+        table.add_row(*map(Text, row))
+    return table
 
 
 def _duration(seconds: float) -> str:

@@ -115,7 +115,7 @@ def _check(name: str, old: Estimate, new: Estimate) -> Check:
     worst_before, best_now = (old.high, new.low) if sign > 0 else (old.low, new.high)
     # A baseline that beat the float model was lucky, and its luck is not asked of later runs.
     luck = sign * max(sign * (_NO_COST.get(name, old.value) - old.value), 0)
-    threshold, reason = old.value + luck, f"it was {old.value:.5g}"
+    threshold, reason = old.value + luck, f"it was {old.value:.4g}"
     if worst_before is not None and best_now is not None:
         threshold = worst_before + luck + (new.value - best_now)
     passed = math.isfinite(new.value) and sign * new.value <= sign * threshold

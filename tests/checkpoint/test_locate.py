@@ -57,6 +57,17 @@ def test_a_mistyped_file_is_not_looked_for_on_the_hub(model, monkeypatch):
         locate("modle.safetensors")
 
 
+def test_a_mistyped_folder_that_the_hub_lacks_names_its_nearest(tmp_path, monkeypatch):
+    def absent(repository, revision, weights):
+        raise InputError(f"{repository}: not on the hub.")
+
+    monkeypatch.setattr(hub, "download", absent)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "llama-int8").mkdir()
+    with pytest.raises(InputError, match=r"not on the hub\. Did you mean 'llama-int8'"):
+        locate("lama-int8")
+
+
 @pytest.mark.parametrize(
     ("files", "words"),
     [

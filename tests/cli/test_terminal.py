@@ -43,3 +43,18 @@ def test_on_a_terminal_a_users_text_is_no_markup(capsys, monkeypatch):
     shown = capsys.readouterr().out
     assert "[red]x|y" in shown
     assert "[/bold]\\x1b[2J" in shown
+
+
+def test_a_narrow_terminal_folds_no_name(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    names = [f"model.layers.{index}.self_attn.v_proj.weight" for index in range(2)]
+
+    def lines(width):
+        monkeypatch.setenv("COLUMNS", str(width))
+        terminal.show_table(["layer", "scheme", "weight dB"], [[name, "int8 block 32", "45.5"] for name in names], 2)
+        return capsys.readouterr().out.splitlines()
+
+    assert lines(40)[-4::2] == names
+    assert all(line.split() == ["int8", "block", "32", "45.5"] for line in lines(40)[-3::2])
+    assert all(name in line and "45.5" in line for name, line in zip(names, lines(100)[-2:], strict=True))
