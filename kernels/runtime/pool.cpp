@@ -24,7 +24,7 @@ using namespace std::chrono_literals;
 // Waking a thread costs as much as a small operation, so a wait spins first. It then offers its core to whoever else
 // wants it, for about as long as Python takes between two steps of a model, and only then sleeps.
 constexpr auto kSpin = 30us, kYield = 400us;
-constexpr auto kBetweenChecks = 200ms;
+constexpr auto kBetweenChecks = 100ms;
 
 std::atomic<int> forks{0};
 #ifndef _WIN32
