@@ -37,6 +37,11 @@ def choose_output(checkpoint: Checkpoint, output: str | Path | None, bits: int, 
     """The path to write, refused now if writing it later would destroy something."""
     location = checkpoint.location
     path = Path(f"{location.name}-int{bits}") if output is None else Path(output).expanduser()
+    if (form := path.suffix.lower()[1:]) in ("gguf", "onnx"):
+        raise InputError(
+            f"{path}: this command writes quantkit's own format. Give -o a folder and add --target {form}; "
+            f"then `quantkit export --format {form}` writes that file."
+        )
     inputs = [*checkpoint.files, *([location.folder] if location.folder else [])]
     atomic.check_output(path, inputs, force, is_quantized_file if is_lone(path) else None)
     return path

@@ -1,0 +1,27 @@
+"""What goes into an output, and the names that it cannot have."""
+
+import pytest
+
+from support.reports import unknown_model
+from support.tiny import write_model
+
+
+@pytest.mark.parametrize("command", [("quantize",), ("search", "--max-size", "1MB")])
+@pytest.mark.parametrize(("output", "form"), [("m.gguf", "gguf"), ("m.ONNX", "onnx")])
+def test_another_formats_name_is_not_given_to_a_folder(cli, tmp_path, command, output, form):
+    model = write_model("llama", tmp_path / "m")
+    assert cli(*command, model, "-o", output).refused(output, f"export --format {form}")
+    assert list(tmp_path.iterdir()) == [model]
+
+
+def test_an_unknown_familys_tokenizer_reaches_the_float_export(cli, tmp_path):
+    unknown_model(tmp_path / "m" / "model.safetensors", "a")
+    (tmp_path / "m" / "config.json").write_text('{"model_type": "marian"}')
+    for name in ("source.spm", "target.spm", "modeling.py"):
+        (tmp_path / "m" / name).write_text(name)
+    assert cli("quantize", "m").status == cli("export", "--format", "float", "-o", "back").status == 0
+    assert [(tmp_path / "back" / name).read_text() for name in ("source.spm", "target.spm")] == [
+        "source.spm",
+        "target.spm",
+    ]
+    assert not (tmp_path / "back" / "modeling.py").exists()
