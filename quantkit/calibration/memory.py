@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 
 from quantkit import nn
 from quantkit.architectures.base import Architecture
 from quantkit.base.errors import InputError
 from quantkit.base.units import format_size
-from quantkit.calibration.batches import BATCH_TOKENS, BATCH_VALUES
+from quantkit.calibration.batches import BATCH_TOKENS, BATCH_VALUES, load_inputs
 from quantkit.calibration.stages import input_groups, stage_count
 from quantkit.calibration.statistics import patch_taps
+from quantkit.data import Inputs
 from quantkit.execution.machine import resident_memory
 
 _SPARE_BYTES = 60_000_000  # tiles that are being rounded, and the allocator's odds and ends
 _IMAGE_GROWTH = 32  # values that a stage holds at once, for each value of its model's input
+_AUDIO_GROWTH = 256
+
+
+def fullness(batches: Iterable[Path]) -> float:
+    """The largest batch's activations over those of a usual one. One long sample can make them many times that."""
+
+    def of(inputs: Inputs) -> float:
+        if "input_ids" in inputs:
+            return float(inputs["attention_mask"].sum() / BATCH_TOKENS)
+        growth = _AUDIO_GROWTH / _IMAGE_GROWTH if "input_values" in inputs else 1
+        return growth * sum(array.size for array in inputs.values()) / BATCH_VALUES
+
+    return max([1.0, *(of(load_inputs(file)) for file in batches)])
 
 
 def _hessian_bytes(layer: nn.Weighted) -> int:
@@ -23,7 +38,7 @@ def _hessian_bytes(layer: nn.Weighted) -> int:
     return 2 * 4 * (shape[layer.input_axis] * patch_taps(shape)) ** 2
 
 
-def _running_bytes(groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | None) -> int:
+def _running_bytes(groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | None, full: float) -> int:
     """A stage's packed weights, one product's while they are packed, and a batch's activations."""
     run = [group for group in groups if group[0] is not head]
     weights = [sum(layer.source.nbytes for layer in group) for group in run]
@@ -33,17 +48,18 @@ def _running_bytes(groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | 
         inputs = [group[0].source.shape[group[0].input_axis] for group in groups]
         outputs = sum(layer.outputs for group in run for layer in group)
         values = BATCH_TOKENS * (outputs + 3 * max(inputs, default=0))
-    return sum(weights) + 2 * max(weights, default=0) + 4 * values
+    return sum(weights) + 2 * max(weights, default=0) + int(4 * full * values)
 
 
-def probes_together(network: Architecture, most: int, limit: int | None) -> int:
+def probes_together(network: Architecture, most: int, limit: int | None, full: float) -> int:
     """Each keeps a batch's state, and beside the float block lies one probe's copy of it."""
     if limit is None:
         return most
     stages = [input_groups(network, stage) for stage in range(stage_count(network))]
-    held = resident_memory() + _SPARE_BYTES + 2 * max(_running_bytes(groups, None) for groups in stages)
+    held = resident_memory() + _SPARE_BYTES + 2 * max(_running_bytes(groups, None, full) for groups in stages)
     width = max((min(layer.source.shape) for groups in stages for layer, *_ in groups), default=1)
-    state = 4 * (BATCH_TOKENS * width if network.traits.inputs[0] == "input_ids" else _IMAGE_GROWTH * BATCH_VALUES // 4)
+    values = BATCH_TOKENS * width if network.traits.inputs[0] == "input_ids" else _IMAGE_GROWTH * BATCH_VALUES // 4
+    state = int(4 * full * values)
     if held + state > limit:
         raise InputError(
             f"Probing even one block of layers needs about {format_size(held + state)}, "
@@ -53,11 +69,15 @@ def probes_together(network: Architecture, most: int, limit: int | None) -> int:
 
 
 def split_passes(
-    groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | None, with_hessians: Collection[str], limit: int | None
+    groups: Sequence[tuple[nn.Weighted, ...]],
+    head: nn.Linear | None,
+    with_hessians: Collection[str],
+    limit: int | None,
+    full: float,
 ) -> list[list[nn.Weighted]]:
     """The stage's layers, in as few runs over the data as `limit` allows, and at least one."""
     needs = [_hessian_bytes(group[0]) * any(layer.path in with_hessians for layer in group) for group in groups]
-    held = resident_memory() + _SPARE_BYTES + _running_bytes(groups, head)
+    held = resident_memory() + _SPARE_BYTES + _running_bytes(groups, head, full)
     if limit is not None and held + max(needs, default=0) > limit:
         advice = ", or use --preset fast, which needs less" if any(needs) else ""
         raise InputError(

@@ -17,7 +17,7 @@ from quantkit.calibration import folding
 from quantkit.calibration.folding import Fold
 from quantkit.calibration.gathering import Gathered, Group, Walk, Wanted
 from quantkit.calibration.matrix import Matrix
-from quantkit.calibration.memory import split_passes
+from quantkit.calibration.memory import fullness, split_passes
 from quantkit.calibration.ranges import static_plan
 from quantkit.calibration.rounding import Job, round_tensor
 from quantkit.calibration.smoothing import smoothing
@@ -72,8 +72,8 @@ class _Work:
             network = self.built.network
             walk = Walk(network, self.batches, self.workshop)
             hessians, limit = self._those("feeds_back", observed), self.workshop.memory
-            stages = range(stage_count(network))
-            passes = [split_passes(input_groups(network, stage), network.head, hessians, limit) for stage in stages]
+            stages, full = range(stage_count(network)), fullness(self.batches)
+            passes = [split_passes(input_groups(network, at), network.head, hessians, limit, full) for at in stages]
             for stage in stages:
                 if self.waiting:
                     yield from self._stage(walk, stage, passes[stage])

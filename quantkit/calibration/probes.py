@@ -19,7 +19,7 @@ from quantkit.backends import Backend, Tensor
 from quantkit.base import progress
 from quantkit.base.errors import InputError
 from quantkit.calibration.batches import load_inputs
-from quantkit.calibration.memory import probes_together
+from quantkit.calibration.memory import fullness, probes_together
 from quantkit.calibration.stages import run_stage, stage_count, stage_layers
 from quantkit.calibration.workshop import Engine, Workshop
 from quantkit.quant.arrays import namespace
@@ -54,7 +54,7 @@ def run_probes(
 ) -> np.ndarray:
     """Each probe's mean error over the rows of the output, by `measure_name`."""
     # Each turn gets early layers and late ones, so that all take as long.
-    turns = math.ceil(len(probes) / probes_together(network, _TOGETHER, workshop.memory))
+    turns = math.ceil(len(probes) / probes_together(network, _TOGETHER, workshop.memory, fullness(batches)))
     units = [(file, slice(turn, None, turns)) for file in batches for turn in range(turns)]
     sums, rows = np.zeros(len(probes)), np.zeros(len(probes))
     work = _Probing(network, probes, workshop.engine, min_context)

@@ -11,6 +11,7 @@ from quantkit.architectures.build import Built
 from quantkit.backends import native
 from quantkit.base import atomic
 from quantkit.base.errors import InputError
+from quantkit.base.paths import user_path
 from quantkit.checkpoint import Checkpoint, sidecars
 from quantkit.checkpoint.container import read_header
 from quantkit.checkpoint.format import MANIFEST_KEY, SEAL_KEY, Record
@@ -36,7 +37,7 @@ def is_quantized_file(path: Path) -> bool:
 def choose_output(checkpoint: Checkpoint, output: str | Path | None, bits: int, force: bool) -> Path:
     """The path to write, refused now if writing it later would destroy something."""
     location = checkpoint.location
-    path = Path(f"{location.name}-int{bits}") if output is None else Path(output).expanduser()
+    path = Path(f"{location.name}-int{bits}") if output is None else user_path(output)
     if (form := path.suffix.lower()[1:]) in ("gguf", "onnx"):
         raise InputError(
             f"{path}: this command writes quantkit's own format. Give -o a folder and add --target {form}; "

@@ -74,7 +74,8 @@ class Trials:
     def measure(self, mix: Mix, samples: list[Shelved]) -> Trial:
         built, workshop, ops = self.mixes.built, self.workshop, self.workshop.backend
         networks, task = [built.network, self._network(mix)], task_for(built.network.traits, built.folder)
-        plan = plan_memory(networks, workshop.memory, None) if workshop.memory else MemoryPlan()
+        largest = [max(samples, key=lambda sample: sample.share).load()]
+        plan = plan_memory(networks, workshop.memory, None, largest) if workshop.memory else MemoryPlan()
         expected, actual = (NetworkRunner(network, plan.streamed) for network in networks)
         kept = CachedRunner(expected, "float", FloatCache(workshop.folder / "float", 2**40))
         scorer = Scorer(task, kept, actual, ops if isinstance(workshop.executor, Inline) else ops.name, ops.threads)

@@ -139,6 +139,14 @@ def test_little_memory_takes_more_passes_and_gives_the_same_bytes(made, monkeypa
         made(**options, max_memory=largest - 1)
 
 
+def test_a_long_window_counts_against_the_memory(tmp_path, made, monkeypatch):
+    monkeypatch.setattr(memory, "resident_memory", lambda: -memory._SPARE_BYTES)
+    model = tiny.write_model("llama", tmp_path / "float", max_position_embeddings=8192)
+    made(model, preset="fast", max_memory="10MB")
+    with pytest.raises(InputError, match="Raise --max-memory"):
+        made(model, preset="fast", max_memory="10MB", data=token_rows(tmp_path / "long.npz", 1, 8192), window=8192)
+
+
 @pytest.mark.parametrize("kind", ["qwen2", "llama", "gpt2"])
 @pytest.mark.parametrize(("preset", "bits"), [("plain", 4), ("fast", 8), ("accurate", 8), ("accurate", 4)])
 def test_a_target_gets_only_what_it_holds(tmp_path, made, kind, preset, bits):

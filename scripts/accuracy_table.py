@@ -1,0 +1,219 @@
+"""Measure quantkit's presets beside llama.cpp, ONNX Runtime and OpenVINO, and write the tables in docs/accuracy.md.
+
+    python scripts/accuracy_table.py DATA WORK [--llama-cpp PROGRAMS] [--only "smollm2/*" ...]
+
+DATA holds wikitext2/{calibration,test}.txt, sst2/{calibration,dev}.tsv and images/{calibration,test}.csv. WORK keeps
+every model and figure, so a later run measures only what is missing. The peers need the `peers` extra.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from benchmarks import encoder_peers, llama_cpp
+from benchmarks.harness import Table, made, run
+
+import quantkit
+from quantkit.checkpoint.locate import locate
+from quantkit.data import DataOptions, Inputs, collate, open_samples
+from quantkit.export.onnx.runner import OnnxRunner
+from quantkit.workflows.evaluate import Engine, measure
+from quantkit.workflows.load import open_model
+from quantkit.workflows.subjects import open_pair
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "accuracy.md"
+PEER_CALIBRATION_ROWS, IMPORTANCE_WINDOWS = 32, 32
+
+Figures = dict[str, Any]  # "bytes", "error" and "top1"
+
+
+@dataclass(frozen=True)
+class Subject:
+    key: str
+    title: str
+    hub_id: str
+    calibration: str
+    test: str
+    scoring: dict[str, Any]
+
+
+_TEXT = ("wikitext2/calibration.txt", "wikitext2/test.txt", {"limit": 8, "min_context": 256})
+_SENTENCES: tuple[str, str, dict[str, Any]] = ("sst2/calibration.tsv", "sst2/dev.tsv", {})
+_IMAGES = ("images/calibration.csv", "images/test.csv", {"limit": 200})
+LANGUAGE = Subject("smollm2", "SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct", *_TEXT)
+ENCODERS = (
+    Subject("minilm", "all-MiniLM-L6-v2, 1 - cos", "sentence-transformers/all-MiniLM-L6-v2", *_SENTENCES),
+    Subject(
+        "distilbert", "DistilBERT SST-2, KL", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", *_SENTENCES
+    ),
+    Subject("vit", "ViT-B/16, KL", "google/vit-base-patch16-224", *_IMAGES),
+    Subject("resnet50", "ResNet-50, KL", "microsoft/resnet-50", *_IMAGES),
+)
+RECIPES: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "fast": {"preset": "fast"},
+    "accurate": {"preset": "accurate"},
+    "search": {"max_size": "105MB"},
+    "int4-accurate": {"preset": "accurate", "bits": 4},
+}
+PRESETS = ("plain", "fast", "accurate")
+GGUF_KINDS = {"Q8_0": False, "Q4_K_M": True, "IQ4_NL": True, "Q4_0": True}  # whether it takes an importance matrix
+PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+
+
+def figures_of(report: quantkit.Report) -> Figures:
+    agreement = report.metrics.get("top1_agreement")
+    error = next(iter(report.metrics.values())).value
+    return {"bytes": report.quantized["bytes"], "error": error, "top1": agreement and agreement.value}
+
+
+@dataclass(eq=False)
+class OpenVinoRunner(OnnxRunner):
+    """`path` is OpenVINO's own file. Its outputs are those of the ONNX file that it was made from."""
+
+    def _run(self, inputs: Inputs) -> np.ndarray:
+        import openvino
+
+        if self._session is None:
+            settings = {"INFERENCE_NUM_THREADS": self.threads, "INFERENCE_PRECISION_HINT": "f32"}
+            self._session = openvino.Core().compile_model(self.path, "CPU", settings)
+        given = {"token_type_ids": np.zeros_like(inputs.get("input_ids", 0))} | inputs
+        return np.asarray(self._session({each.any_name: given[each.any_name] for each in self._session.inputs})[0])
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    work: Path
+    programs: Path | None
+    threads: int
+
+    def cells(self) -> Iterator[tuple[str, Callable[[], Figures]]]:
+        for name in RECIPES:
+            yield f"{LANGUAGE.key}/{name}", partial(self.ours, LANGUAGE, name)
+        for kind in GGUF_KINDS:
+            yield f"{LANGUAGE.key}/{kind}", partial(self.llama_cpp, kind)
+        for subject in ENCODERS:
+            yield from ((f"{subject.key}/{name}", partial(self.ours, subject, name)) for name in PRESETS)
+            yield from ((f"{subject.key}/{name}", partial(getattr(self, name), subject)) for name in PEERS)
+
+    def evaluate(self, subject: Subject, model: Path) -> Figures:
+        options = {"against": subject.hub_id, "data": self.data / subject.test, "threads": self.threads}
+        return figures_of(quantkit.evaluate(model, **options, **subject.scoring))
+
+    def ours(self, subject: Subject, name: str) -> Figures:
+        output, recipe = self.work / "models" / f"{subject.key}-{name}", RECIPES[name]
+        if not output.exists():
+            data = {"data": self.data / subject.calibration} if recipe else {}
+            command: Any = quantkit.search if name == "search" else quantkit.quantize
+            command(subject.hub_id, output, threads=self.threads, **recipe, **data)
+        return self.evaluate(subject, output)
+
+    def llama_cpp(self, kind: str) -> Figures:
+        """Made and measured by its own programs, on the same tokens as ours."""
+        tools = llama_cpp.LlamaCpp(self.programs or llama_cpp.build(self.work), self.work, self.threads)
+        kept = self.work / LANGUAGE.key
+        original = tools.file(locate(LANGUAGE.hub_id).weights.parent, kept, "F32")
+
+        def on_text(program: str, model: Path, text: str, windows: int, *rest: object) -> str:
+            sizes = ("-c", 512, "-b", 512, "--chunks", windows, "-t", self.threads)
+            return run(tools.programs / program, "-m", model, "-f", self.data / text, *sizes, *rest)
+
+        def importance(file: Path) -> None:
+            on_text("llama-imatrix", original, LANGUAGE.calibration, IMPORTANCE_WINDOWS, "--no-ppl", "-o", file)
+
+        def quantize(file: Path) -> None:
+            matrix = ("--imatrix", made(kept / "importance.gguf", importance)) if GGUF_KINDS[kind] else ()
+            run(tools.programs / "llama-quantize", *matrix, original, file, kind, self.threads)
+
+        def perplexity(model: Path, logits: Path, *rest: object) -> str:
+            windows = LANGUAGE.scoring["limit"]
+            return on_text("llama-perplexity", model, LANGUAGE.test, windows, "--kl-divergence-base", logits, *rest)
+
+        file = made(kept / f"{kind}-best.gguf", quantize)
+        printed = perplexity(file, made(kept / "float.logits", partial(perplexity, original)), "--kl-divergence")
+        kl, same = (float(re.findall(rf"{label}: +(\S+)", printed)[0]) for label in ("Mean +KLD", "Same top p"))
+        return {"bytes": file.stat().st_size, "error": kl, "top1": same / 100}
+
+    def _peer_inputs(self, subject: Subject) -> tuple[Path, Path, Inputs]:
+        built = open_model(subject.hub_id, None, None, None)
+        traits, options = built.network.traits, DataOptions(self.data / subject.calibration, PEER_CALIBRATION_ROWS)
+        batch = collate([sample.inputs for sample in open_samples(built.folder, traits, options)])
+        inputs = {name: batch[name] for name in traits.inputs}
+        encoder_peers.onnx_float(built.folder, self.work / subject.key, {name: x[:2] for name, x in inputs.items()})
+        return built.folder, self.work / subject.key, inputs
+
+    def onnxruntime(self, subject: Subject) -> Figures:
+        """With unsigned weights, whose products do not saturate on CPUs without VNNI."""
+        return self.evaluate(subject, encoder_peers.onnx_int8(*self._peer_inputs(subject), signed=False))
+
+    def openvino(self, subject: Subject) -> Figures:
+        where = self._peer_inputs(subject)
+        file, pair = encoder_peers.openvino_int8(*where), open_pair(encoder_peers.onnx_float(*where), subject.hub_id)
+        runner = OpenVinoRunner(file, pair.original.network, self.threads)
+        pair = replace(pair, runner=runner, nbytes=file.with_suffix(".bin").stat().st_size)
+        options = DataOptions(self.data / subject.test, **subject.scoring)
+        return figures_of(measure(pair, options, Engine(threads=self.threads)))
+
+
+def language_table(results: dict[str, Figures]) -> Table:
+    """From the largest file down."""
+    titles = {kind: f"llama.cpp {kind}" + ", importance matrix" * takes for kind, takes in GGUF_KINDS.items()}
+    for name, recipe in RECIPES.items():
+        flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in recipe.items())
+        titles[name] = f"`{'search' if name == 'search' else 'quantize'}{' ' * bool(flags)}{flags}`"
+    found = {title: results[key] for name, title in titles.items() if (key := f"{LANGUAGE.key}/{name}") in results}
+    ranked = sorted(found.items(), key=lambda item: (-round(item[1]["bytes"], -7), item[1]["error"]))
+    rows = [
+        (title, f"{each['bytes'] / 1e6:.1f}", f"{each['error']:#.3g}", f"{each['top1']:.1%}") for title, each in ranked
+    ]
+    return Table(("made by", "MB", "KL", "same top-1"), list(rows))
+
+
+def encoder_table(results: dict[str, Figures]) -> Table:
+    def cell(key: str) -> str:
+        if key not in results:
+            return "not measured"
+        error = np.format_float_positional(results[key]["error"], 2, unique=False, fractional=False)
+        return f"{error} ({results[key]['bytes'] / 1e6:.0f} MB)"
+
+    rows = [(each.title, *(cell(f"{each.key}/{name}") for name in (*PRESETS, *PEERS))) for each in ENCODERS]
+    return Table(("model and measure", *(f"`{name}`" for name in PRESETS), *PEERS.values()), list(rows))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--llama-cpp", type=Path, metavar="PROGRAMS", help="by default it is built in WORK")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="MODEL/NAME", help="globs of what to measure")
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    results = {}
+    for key, work in Bench(arguments.data, arguments.work, arguments.llama_cpp, arguments.threads).cells():
+        saved = arguments.work / "results" / f"{key}.json"
+        if not saved.exists() and any(fnmatchcase(key, pattern) for pattern in arguments.only):
+            text = json.dumps(work())
+            saved.parent.mkdir(parents=True, exist_ok=True)
+            saved.write_text(text, encoding="utf-8")
+            print(key, text, flush=True)
+        if saved.exists():
+            results[key] = json.loads(saved.read_text(encoding="utf-8"))
+    page = PAGE.read_text(encoding="utf-8")
+    for name, table in (("language", language_table(results)), ("encoders", encoder_table(results))):
+        before, mark, rest = page.partition(f"<!-- {name}: written by scripts/accuracy_table.py -->")
+        page = f"{before}{mark}\n\n{table.markdown()}\n\n{rest[rest.index('<!-- end -->') :]}"
+    PAGE.write_text(page, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
