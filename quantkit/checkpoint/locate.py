@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantkit.base.errors import InputError, suggestion
+from quantkit.base.paths import user_path
 from quantkit.checkpoint import hub
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -32,7 +33,7 @@ def locate(model: str | Path, revision: str | None = None, config: str | Path | 
     """`model` is a file, a shard index, a folder or a hub id. `config` is a folder or hub id to borrow files from."""
     if model == "":  # as an unset variable gives, and which Path takes for the current folder
         raise InputError("The model's name is empty. Give a file, a folder or a hub id.")
-    path = Path(model).expanduser()
+    path = user_path(model)
     if os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it takes any string
         if revision is not None:
             raise InputError(f"{model}: --revision is for hub ids, and this is a local path.")
@@ -65,7 +66,7 @@ def _nearest(path: Path) -> str:
 
 
 def _config_folder(config: str | Path) -> Path:
-    path = Path(config).expanduser()
+    path = user_path(config)
     if not os.path.exists(path):  # noqa: PTH110
         path = hub.download(_as_hub_id(config), None, weights=False)
     folder = path.parent if path.name == "config.json" else path

@@ -133,7 +133,9 @@ def _with_recorded_config(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.with_folder(None)
     if not record or record.source.config is None:
         return checkpoint
-    for folder in (checkpoint.location.folder, checkpoint.location.weights.parent / record.source.config):
+    weights = checkpoint.location.weights
+    recorded = (place.parent / record.source.config for place in (weights, weights.resolve()))
+    for folder in (checkpoint.location.folder, *recorded):
         # Unlike Path.is_file, it takes any string.
         if folder and os.path.isfile(folder / "config.json") and not checkpoint.with_folder(folder).changed_sidecar():  # noqa: PTH113
             return checkpoint.with_folder(folder.resolve())

@@ -12,6 +12,7 @@ import numpy as np
 
 from quantkit.base.documents import read_json_object
 from quantkit.base.errors import InputError, brief, warn
+from quantkit.base.paths import user_path
 from quantkit.evaluation.gate import Check
 from quantkit.evaluation.intervals import Estimate, t_quantile
 from quantkit.evaluation.result import Report
@@ -38,7 +39,7 @@ class Baseline:
     def read(cls, source: str | Path | Report) -> Baseline:
         if isinstance(source, Report):
             return cls("the baseline", source)
-        report = Report.from_dict(read_json_object(Path(source)), source)
+        report = Report.from_dict(read_json_object(user_path(source)), source)
         if not all(math.isfinite(estimate.value) for estimate in report.metrics.values()):
             raise InputError(f"{source}: its figures are not finite, so it cannot be a baseline.")
         return cls(str(source), report)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from quantkit.base import atomic
 from quantkit.base.errors import InputError, brief
+from quantkit.base.paths import user_path
 from quantkit.report import junit, markdown, page
 from quantkit.report.text import Document
 
@@ -31,7 +32,7 @@ _RENDERERS: dict[str, Callable[[Document], str]] = {
 
 def report_paths(given: Paths) -> list[Path]:
     """Refuse, before any work, a report that could not be written after it."""
-    paths = [Path(path).expanduser() for path in ([given] if isinstance(given, str | os.PathLike) else given)]
+    paths = [user_path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
     for path in paths:
         if path.suffix.lower() not in _RENDERERS:
             raise InputError(f"--report {brief(str(path))}: its name must end in .json, .md, .xml (JUnit) or .html.")
@@ -45,7 +46,8 @@ def report_paths(given: Paths) -> list[Path]:
 
 def spare_inputs(paths: Iterable[Path], inputs: Iterable[object]) -> None:
     """Refuse a report that would replace one of the files among `inputs`."""
-    files = [source for source in inputs if isinstance(source, str | os.PathLike) and os.path.isfile(source)]  # noqa: PTH113
+    files = [source for source in inputs if isinstance(source, str | os.PathLike)]
+    files = [path for path in map(os.path.expanduser, files) if os.path.isfile(path)]  # noqa: PTH113
     for path in paths:
         if path.exists() and any(path.samefile(source) for source in files):
             raise InputError(f"{path}: this run reads it, so it is kept. Give --report another name.")

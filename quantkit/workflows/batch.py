@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from quantkit.backends import get_backend
 from quantkit.base import progress
 from quantkit.base.errors import FAILED_REQUIREMENT, OTHER_FAILURE, explain
+from quantkit.base.paths import user_path
 from quantkit.evaluation.result import SCHEMA_VERSION, Report
 from quantkit.execution import Executor
 from quantkit.execution.cluster import LostUnitError
@@ -78,7 +79,7 @@ def batch(
 ) -> BatchReport:
     """Quantize, measure and judge each job of these files or folders. What `output` holds already is not done again."""
     runs, paths = read_jobs(jobs), files.report_paths(report)
-    folder = Path(output).expanduser().absolute()
+    folder = user_path(output).absolute()
     files.report_paths(folder / runs[0].slug / "report.json")
     get_backend(backend, threads)
     engine = Engine(backend, threads, None, max_memory, cache)

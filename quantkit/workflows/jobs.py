@@ -13,6 +13,7 @@ import xxhash
 
 from quantkit.base.documents import read_toml
 from quantkit.base.errors import InputError, brief, check_keys, suggestion
+from quantkit.base.paths import user_path
 from quantkit.data import DataOptions
 from quantkit.evaluation.gate import Requirement, parse_requirements
 from quantkit.quant.presets import PRESETS
@@ -84,7 +85,7 @@ def read_jobs(paths: str | Path | Iterable[str | Path]) -> list[Run]:
 
 def _job_files(paths: Iterable[str | Path]) -> list[Path]:
     files = []
-    for path in (Path(path).expanduser() for path in paths):
+    for path in map(user_path, paths):
         found = [path]
         if path.is_dir():
             found = sorted(p for p in path.iterdir() if p.suffix.lower() == ".toml" and not p.name.startswith("."))

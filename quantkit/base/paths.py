@@ -1,0 +1,22 @@
+"""Paths as users type them."""
+
+from __future__ import annotations
+
+import errno
+import os
+from pathlib import Path
+
+from quantkit.base.errors import InputError
+
+
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """With `~` expanded where it names a home folder, and left as part of the name where it does not."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises on the latter
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(f"{given}: leads into a loop of links.") from None
+    except ValueError:
+        raise InputError(f"{given!r} cannot be a file's name here.") from None
+    return path
