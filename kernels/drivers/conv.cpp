@@ -43,15 +43,15 @@ bool alike(const Weights& a, const Weights& b) {
 
 Conv::Conv(const Engine& engine, const std::vector<Weights>& weights, const std::vector<OptionalTensor>& biases,
            InputPlan plan, const Window& window, int64_t channels, bool blocked)
-    : parts_(std::make_shared<std::vector<Matrix>>()), plan_(plan), window_(window) {
+    : parts_(std::make_shared<std::vector<Matrix>>()), plan_(plan), window_(window), channels_(channels) {
   require(!weights.empty() && weights.size() == biases.size(),
           "A convolution needs weights and a bias for each group.");
   const Weights& first = weights[0];
   const bool contiguous = first.blocks() == 1 || (first.block % kChunk == 0 && first.width() % first.block == 0);
-  layout_ = {channels, first.width() / window.taps(), contiguous, plan.rounded && !blocked};
-  const bool blocks_fit = layout_.per_image ? first.blocks() == 1 && layout_.tap_width == channels
-                                            : !plan.rounded || layout_.tap_width % first.block == 0;
-  require(first.width() % window.taps() == 0 && 0 < channels && channels <= layout_.tap_width && blocks_fit,
+  layout_ = {first.width() / window.taps(), contiguous, plan.rounded && !blocked};
+  const bool blocks_fit = layout_.per_image ? first.blocks() == 1 && layout_.channels == channels
+                                            : !plan.rounded || layout_.channels % first.block == 0;
+  require(first.width() % window.taps() == 0 && 0 < channels && channels <= layout_.channels && blocks_fit,
           "Weights of shape ", first.values.shape, " do not fit their window and ", channels, " channels.");
   require(!blocked || !plan.rounded || !plan.affine, "Affine activations need weights with one scale per channel.");
   for (const Transform& transform : plan.transforms) transform.check_width(channels * int64_t(weights.size()));
@@ -96,7 +96,7 @@ void Conv::multiply(Pool& pool, const Sweep& sweep, const Patches& patches, cons
 std::pair<Tensor, OptionalTensor> Conv::run(const Engine& engine, const Tensor& x, const OptionalTensor& x_ranges,
                                             Activation activation, const OptionalTensor& residual) const {
   const Sweep sweep(window_, x);
-  const int64_t parts = int64_t(parts_->size()), channels = layout_.channels * parts;
+  const int64_t parts = int64_t(parts_->size()), channels = channels_ * parts;
   require(sweep.channels == channels, "This convolution takes images of ", channels, " channels.");
   const Tensor y = Tensor::empty(sweep.output_shape(parts_->front().outputs() * parts));
   if (residual) residual->expect(Dtype::f32, y.shape);
@@ -106,7 +106,9 @@ std::pair<Tensor, OptionalTensor> Conv::run(const Engine& engine, const Tensor& 
   engine.submit([=, self = *this](Pool& pool) {
     const Matrix& first = self.parts_->front();
     const InputPlan& plan = self.plan_;
-    const Tensor inputs = transformed_pixels(pool, first.floats(), plan.transforms, x);
+    const Tensor inputs = padded_channels(pool, transformed_pixels(pool, first.floats(), plan.transforms, x),
+                                          self.channels_, self.layout_.channels);
+    const Sweep sweep(self.window_, inputs);
     const float* known = plan.transforms.empty() ? floats_or_null(x_ranges) : nullptr;
     const Patches patches(
         pool, first, self.layout_, sweep, inputs.floats(),

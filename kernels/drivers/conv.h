@@ -23,6 +23,7 @@ class Conv {
   std::shared_ptr<std::vector<Matrix>> parts_;
   InputPlan plan_;
   Window window_;
+  int64_t channels_;  // of a group. The layout has more where a tap's last block is filled up with zeros
   PatchLayout layout_;
 };
 

@@ -89,4 +89,16 @@ Tensor transformed_pixels(Pool& pool, const FloatKernels& kernels, const std::ve
   return y;
 }
 
+Tensor padded_channels(Pool& pool, const Tensor& x, int64_t channels, int64_t width) {
+  if (channels == width) return x;
+  const Tensor y = Tensor::empty({x.shape[0], x.shape[1], x.shape[2], x.shape[3] / channels * width});
+  pool.run_ranges(x.size() / channels, kTaskFloats / width, [&](int64_t run, int64_t end) {
+    for (; run < end; ++run) {
+      float* out = y.floats() + run * width;
+      std::fill(std::copy_n(x.floats() + run * channels, channels, out), out + width, 0.0f);
+    }
+  });
+  return y;
+}
+
 }  // namespace qk

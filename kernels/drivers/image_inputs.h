@@ -39,6 +39,9 @@ std::vector<ImageScale> image_scales(Pool& pool, const FloatKernels& kernels, co
 Tensor transformed_pixels(Pool& pool, const FloatKernels& kernels, const std::vector<Transform>& transforms,
                           const Tensor& x);
 
+// `x` with zeros after each run of `channels`, up to `width`.
+Tensor padded_channels(Pool& pool, const Tensor& x, int64_t channels, int64_t width);
+
 // What inputs are multiplied by before they are rounded.
 float inverse_of(float scale);
 

@@ -17,7 +17,7 @@ Patches::Patches(Pool& pool, const Matrix& matrix, const PatchLayout& layout, co
       sweep_(sweep),
       x_(x),
       scales_(std::move(scales)),
-      aligned_(layout.contiguous && layout.tap_width == layout.channels && layout.channels % kChunk == 0),
+      aligned_(layout.contiguous && layout.channels % kChunk == 0),
       zeros_(layout.channels) {
   if (matrix.integers() && (layout.per_image || aligned_) && PixelCodes::suits(sweep)) {
     codes_.emplace(pool, matrix, sweep, layout.channels, x, scales_);
@@ -51,11 +51,10 @@ void Patches::gather_floats(Place place, int rows, int64_t part, float* group) c
 void Patches::copy_patch(const Place& place, int64_t part, float* out) const {
   const Window& window = sweep_.window;
   const float* image = x_ + place.image * sweep_.image_floats() + part * layout_.channels;
-  if (window.dilation[1] > 1 || layout_.tap_width != sweep_.channels || layout_.channels != sweep_.channels) {
+  if (window.dilation[1] > 1 || layout_.channels != sweep_.channels) {
     return sweep_.each_tap(place, [&](int64_t tap, int64_t pixel) {
-      const int64_t count = pixel < 0 ? 0 : layout_.channels;
-      if (count) std::copy_n(image + pixel * sweep_.channels, count, out + tap * layout_.tap_width);
-      std::fill_n(out + tap * layout_.tap_width + count, layout_.tap_width - count, 0.0f);
+      std::copy_n(pixel < 0 ? zeros_.data() : image + pixel * sweep_.channels, layout_.channels,
+                  out + tap * layout_.channels);
     });
   }
   // A row of the window is one run of memory, which matters where a pixel is only three floats.

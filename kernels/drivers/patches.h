@@ -8,10 +8,9 @@
 
 namespace qk {
 
-// How a kernel's weights lie in a matrix: tap after tap, each with a group's channels and then zeros up to `tap_width`.
+// How a kernel's weights lie in a matrix: tap after tap, each with a group's channels.
 struct PatchLayout {
   int64_t channels;
-  int64_t tap_width;
   bool contiguous;  // no zeros lie between the matrix's blocks, and under a chunk of them after the last
   bool per_image;   // rounded inputs have one scale an image, and not one a pixel and block
 };
@@ -38,7 +37,7 @@ class Patches {
   const Sweep& sweep_;
   const float* x_;
   const std::vector<ImageScale> scales_;
-  const bool aligned_;              // each tap is whole chunks, with no zeros
+  const bool aligned_;              // each tap is whole chunks
   const std::vector<float> zeros_;  // a pixel of padding
   std::optional<PixelCodes> codes_;
 };
