@@ -16,6 +16,7 @@ import numpy as np
 import xxhash
 
 from quantkit.backends import Backend, Tensor
+from quantkit.base.errors import InputError
 from quantkit.base.units import parse_size
 from quantkit.data import Inputs
 from quantkit.evaluation.runners import Runner
@@ -32,6 +33,14 @@ def cache_folder() -> Path:
         return Path(chosen).absolute()
     usual = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(usual).absolute() / "quantkit"
+
+
+def _capacity() -> int:
+    size = os.environ.get("QUANTKIT_CACHE_SIZE") or _DEFAULT_SIZE
+    try:
+        return 0 if size == "0" else parse_size(size)
+    except InputError as error:
+        raise InputError(f"QUANTKIT_CACHE_SIZE: {error}") from None
 
 
 @functools.cache
@@ -52,7 +61,7 @@ class FloatCache:
     """One file an entry, renamed into place and checked when read. Any fault makes a miss, never an error."""
 
     folder: Path = field(default_factory=cache_folder)
-    capacity: int = field(default_factory=lambda: parse_size(os.environ.get("QUANTKIT_CACHE_SIZE") or _DEFAULT_SIZE))
+    capacity: int = field(default_factory=_capacity)
     _written: int = 0
     _room: int = 0
 

@@ -65,6 +65,8 @@ class Report:
         """A saved report's measurements, without the verdicts on them."""
         advice = "Give a file that `quantkit eval --report FILE.json` wrote."
         version = document.get("schema_version")
+        if "jobs" in document:
+            raise InputError(f"{where}: the report of a whole batch. Give one job's report.json, from its folder.")
         if "metrics" not in document or version is None:
             raise InputError(f"{where}: not the report of one evaluation. {advice}")
         if version != SCHEMA_VERSION:

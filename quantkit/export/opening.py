@@ -9,6 +9,7 @@ from quantkit.architectures import Architecture
 from quantkit.architectures.build import Built
 from quantkit.architectures.registry import Factory
 from quantkit.base.errors import InputError
+from quantkit.base.paths import user_path
 from quantkit.checkpoint import Checkpoint
 from quantkit.export.foreign import Foreign
 from quantkit.export.gguf.container import is_gguf
@@ -18,7 +19,7 @@ _SUFFIXES = (".gguf", ".onnx")
 
 def foreign_file(model: str | Path) -> Path | None:
     """The GGUF or ONNX file that `model` is, or that it holds in place of safetensors."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     try:
         if not path.is_dir():
             return path if path.is_file() and (path.suffix.lower() in _SUFFIXES or is_gguf(path)) else None

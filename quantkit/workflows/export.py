@@ -10,6 +10,7 @@ from quantkit.architectures.build import build
 from quantkit.architectures.registry import Factory
 from quantkit.base import atomic
 from quantkit.base.errors import InputError, check_choice
+from quantkit.base.paths import user_path
 from quantkit.base.units import format_size, parse_size
 from quantkit.checkpoint import Checkpoint, open_checkpoint
 from quantkit.checkpoint.origin import find_float
@@ -54,7 +55,7 @@ def export_model(
             raise InputError(f"--dtype is for --format float. {format} takes the codes and scales as they are.")
     if data is not None and format != "onnx":
         raise InputError("--data is for --format onnx, where it shows the shape of a model's arrays.")
-    threads, path = resolve_threads(threads), Path(output).expanduser()
+    threads, path = resolve_threads(threads), user_path(output)
     lone = _is_lone(format, path)
     checkpoint = _open(model, revision, config, needs_config=format != "float")
     folder = checkpoint.location.folder

@@ -64,6 +64,16 @@ class Plan:
                 return state
         return {}
 
+    def check_folder(self) -> None:
+        """Refuse to replace a file of these names that something else wrote."""
+        for path, mark in ((self.folder / "state.json", "seal"), (self.report, "schema_version")):
+            try:
+                document = read_json_object(path)
+            except InputError:  # absent, or damaged
+                continue
+            if mark not in document and not self.state():
+                raise InputError(f"{path}: not quantkit's own output, so it is kept. Choose another folder with -o.")
+
     def save(self, **state: Any) -> None:
         atomic.write_text(self.folder / "state.json", json.dumps(state | {"seal": _digest(state)}))
 
@@ -110,6 +120,7 @@ class Planner:
         inputs = [run.baseline, run.data.data, run.data.labels, run.calibrate.data, *built.checkpoint.files]
         inputs += [built.folder / name for name in sidecars.sidecars(built.folder)]
         files.spare_inputs([plan.report, *reports], inputs)
+        plan.check_folder()
         return plan
 
     def _open(self, run: Run) -> tuple[Built, str]:

@@ -84,6 +84,7 @@ def test_other_data_or_scoring_is_refused_before_the_work(cli, home, tmp_path, m
     [
         ({"schema_version": 2}, "schema version 2"),
         ({"schema_version": None}, "not the report"),
+        ({"jobs": []}, "one job's report.json"),
         ({"metrics": []}, "damaged"),
         ({"metrics": {}}, "none of"),
         ({"metrics": {"kl": {"value": "low"}}}, "damaged"),

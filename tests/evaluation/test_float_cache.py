@@ -87,3 +87,12 @@ def test_a_cache_that_cannot_be_written_is_only_a_miss(tmp_path):
     cache = FloatCache(tmp_path / "file" / "cache", 4000)
     cache.put("a", ARRAY)
     assert cache.get("a") is None
+
+
+def test_a_cap_of_zero_keeps_nothing_and_a_bad_one_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTKIT_CACHE_SIZE", "0")
+    FloatCache(tmp_path).put("a", np.ones(3))
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setenv("QUANTKIT_CACHE_SIZE", "lots")
+    with pytest.raises(quantkit.InputError, match="QUANTKIT_CACHE_SIZE"):
+        FloatCache(tmp_path)

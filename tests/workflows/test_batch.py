@@ -210,3 +210,14 @@ def test_the_budgets_of_four_public_models_hold(cli):
     )
     outcome = cli("batch", *(MODELS / f"{name}.toml" for name in names), "--no-keep-models")
     assert outcome.status == 0, outcome.out
+
+
+@pytest.mark.parametrize("name", ["report.json", "state.json"])
+def test_a_file_of_the_users_in_a_jobs_folder_is_kept(cli, tmp_path, name):
+    theirs = write_model("llama", tmp_path / "tiny") / name
+    theirs.write_text('{"mine": true}')
+    (tmp_path / "tiny.toml").write_text('model = "tiny"')
+    outcome = cli("batch", "tiny.toml", "-o", ".", "--force")
+    assert outcome.status == 2
+    assert f"{name}: not quantkit's own output" in outcome.out
+    assert theirs.read_text() == '{"mine": true}'
