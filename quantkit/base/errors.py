@@ -73,7 +73,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def check_choice(what: str, value: object, choices: Collection[object]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         names = [str(choice) for choice in choices]
-        hint = suggestion(value, names) if isinstance(value, str) else ""
+        hint = ""
+        if isinstance(value, str):
+            hint = " Write it without quotes." if value in names else suggestion(value, names)
         raise InputError(f"{what} must be one of {', '.join(names)}, not {brief(value)}.{hint}")
 
 

@@ -35,6 +35,8 @@ class DataOptions:
             check_count("--window", self.window, low=2)
         for name in ("data", "labels"):
             self._check_type(name, (str, os.PathLike), "a path")
+            if str(path := getattr(self, name)).startswith("~"):
+                object.__setattr__(self, name, os.path.expanduser(path))  # noqa: PTH111 - it takes any string
         for name in ("text_column", "pair_column", "label_column", "file_column"):
             self._check_type(name, (str, int), "a column's name or position")
         self._check_type("header", (bool,), "true or false")

@@ -6,6 +6,7 @@ import json
 import re
 from itertools import groupby
 
+from quantkit.evaluation.wording import percent
 from quantkit.report import jobs, plots, text
 from quantkit.report.text import Document
 from quantkit.version import __version__
@@ -20,7 +21,7 @@ def _tiles(report: Document) -> list[tuple[str, str, str]]:
     names = dict.fromkeys([text.main_error(report), *report["metrics"]])
     shown = [(name, report["metrics"][name]) for name in names if name not in ("kl_p99", "size_ratio")][:3]
     return [
-        ("size", sizes[0], f"{share:.0%} of {sizes[1]}"),
+        ("size", sizes[0], f"{percent(share, 0)} of {sizes[1]}"),
         *((name, text.figure(name, item["value"]), text.interval(name, item)) for name, item in shown),
     ]
 

@@ -32,6 +32,7 @@ from quantkit.evaluation.result import Report, figure_names
 from quantkit.evaluation.runners import NetworkRunner
 from quantkit.evaluation.tasks import TASKS, Task, task_for
 from quantkit.evaluation.weight_error import WeightError, decibels, weight_errors
+from quantkit.evaluation.wording import percent
 from quantkit.execution import Executor, Inline
 from quantkit.execution.cluster import Cluster
 from quantkit.report import files
@@ -160,7 +161,7 @@ def measure(pair: Pair, options: DataOptions, engine: Engine, by_layer: bool = F
         quantized_sizes |= {"clipped_values": tally["clipped"].value, "clipped_share": tally["clipped"].value / seen}
     if scores.samples < _FEW_SAMPLES and original.traits.task == "causal-lm":
         warn(f"Only {scores.samples} tokens were scored, which is too few to rely on.")
-    summary = f"At {size_ratio.value:.0%} of the size, the quantized model {scores.sentence}."
+    summary = f"At {percent(size_ratio.value, 0)} of the size, the quantized model {scores.sentence}."
     if gate.finite_checks(scores.metrics):
         summary = "A model's outputs hold NaN or infinite values, so the two cannot be compared."
     elif data.get("smoke_test"):

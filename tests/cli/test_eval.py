@@ -178,3 +178,13 @@ def test_another_tools_file_gets_the_same_reports(cli, tmp_path, form, output):
     outcome = cli("eval", output, "--against", "float", *QUICK, "--json", *reports)
     assert valid(outcome.json)["layers"] == []
     assert "Size against error" in (tmp_path / "r.html").read_text(encoding="utf-8")
+
+
+def test_data_and_a_baseline_may_lie_under_a_tilde(cli, small, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/a.txt").write_text("Some words to score. " * 50)
+    command = ("eval", small, *QUICK, "--data=~/a.txt")
+    assert cli(*command, "--report=~/r.json").status == cli(*command, "--baseline=~/r.json").status == 0
+    assert cli(*command, "--baseline=~/r.json", "--report", "home/r.json").refused("reads it")
