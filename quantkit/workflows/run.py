@@ -13,7 +13,8 @@ from quantkit.architectures.model import Model
 from quantkit.architectures.registry import Factory
 from quantkit.base import limits
 from quantkit.base.documents import read_text
-from quantkit.base.errors import InputError, check_count
+from quantkit.base.errors import InputError, check_count, warn
+from quantkit.base.paths import user_path
 from quantkit.data import collate, load_tokenizer, prompt_tokens, single_input
 from quantkit.evaluation.result import json_ready
 from quantkit.evaluation.tasks import task_for
@@ -44,7 +45,7 @@ def run(
     """The model's answer as JSON values. `on_text` gets its "text", in pieces as they come."""
     if (prompt is None) == (file is None):
         raise InputError("Give either --prompt TEXT or --input FILE.")
-    path, sampling = None if file is None else Path(file), Sampling(temperature, seed, top_k, top_p)
+    path, sampling = None if file is None else user_path(file), Sampling(temperature, seed, top_k, top_p)
     built = open_model(model, revision, config, architecture)
     loaded, traits, folder = ready(built, backend, threads), built.network.traits, built.folder
     if traits.task == "causal-lm":
@@ -54,7 +55,10 @@ def run(
         raise InputError(f"--chat is for language models, and this model's task is {traits.task}.")
     else:
         inputs = single_input(folder, traits, prompt, path)
-        result = task_for(traits, folder).predict(inputs, loaded(**collate([inputs]))[0])
+        output = loaded(**collate([inputs]))[0]
+        if not np.isfinite(output).all():
+            warn("The model's output holds NaN or infinite values, so its answer means nothing.")
+        result = task_for(traits, folder).predict(inputs, output)
         on_text(result["text"])
     return dict(json_ready({"task": traits.task, **result, "environment": environment(loaded.backend)}))
 

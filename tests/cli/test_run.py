@@ -3,6 +3,7 @@ import pytest
 
 import quantkit
 from quantkit.data import prompt_tokens
+from support.files import edit_tensors
 from support.tiny import write_model
 
 PROMPT = "the cat sat on"
@@ -61,3 +62,10 @@ def test_the_narrowest_sampling_is_greedy(cli, model, narrowed):
 )
 def test_refusals(cli, model, flags, word):
     assert cli("run", model, *flags).refused(word)
+
+
+def test_an_output_that_is_not_finite_gets_a_warning(cli, tmp_path):
+    model = write_model("bert-tagger", tmp_path / "tagger")
+    assert "NaN" not in cli("run", model, "--prompt", PROMPT).err
+    edit_tensors(model, lambda tensors: tensors["classifier.bias"].fill(np.nan))
+    assert "NaN or infinite" in cli("run", model, "--prompt", PROMPT).err
