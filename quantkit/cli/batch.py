@@ -11,8 +11,10 @@ from quantkit.cli.eval import Cache, Reports
 
 
 @flags.with_voice
+@flags.with_engine
 def command(
     jobs: Annotated[list[str], Argument(metavar="JOBS...", help="TOML job files, or folders of them.")],
+    *,
     output: Annotated[
         str, Option("--output", "-o", metavar="FOLDER", help="Where each job's model and report are kept.")
     ] = "quantkit-batch",
@@ -22,10 +24,7 @@ def command(
         bool, Option("--keep-models/--no-keep-models", help="Without them, the folder is small enough to cache.")
     ] = True,
     cache: Cache = True,
-    backend: flags.Backend = "auto",
-    threads: flags.Threads = None,
-    max_memory: flags.MaxMemory = None,
-    cluster: flags.Cluster = None,
+    engine: dict[str, Any],
     as_json: flags.Json = False,
 ) -> None:
     """Quantize, measure and judge many models. Unchanged jobs are skipped, so a killed batch resumes."""
@@ -37,11 +36,8 @@ def command(
         report=report or (),
         force=force,
         keep_models=keep_models,
-        backend=backend,
-        threads=threads,
-        max_memory=max_memory,
         cache=cache,
-        cluster=cluster,
+        **engine,
     )
     (terminal.show_json if as_json else _show)(result.to_dict())
     if result.status:

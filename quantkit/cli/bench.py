@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,8 +10,10 @@ from quantkit.cli import flags, terminal
 
 
 @flags.with_voice
+@flags.with_naming
 def command(
     model: Annotated[str | None, Argument(metavar="[MODEL]", help="Quantized, or float to be quantized first.")] = None,
+    *,
     against: flags.Against = None,
     preset: Annotated[str | None, Option(metavar="plain|fast|accurate", help="For a float MODEL.")] = None,
     batch_size: flags.BatchSize = None,
@@ -20,9 +22,7 @@ def command(
     repeats: Annotated[int, Option(metavar="N", help="Timed runs, of which the median is shown.")] = 5,
     profile: Annotated[bool, Option("--profile", help="Also show the time by operation.")] = False,
     data: Annotated[str | None, Option(metavar="FILE", help="Time its first image, clip or tensor.")] = None,
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    architecture: flags.Architecture = None,
+    naming: dict[str, Any],
     backend: flags.Backend = "auto",
     threads: flags.Threads = None,
     as_json: flags.Json = False,
@@ -40,11 +40,9 @@ def command(
         repeats=repeats,
         profile=profile,
         data=data,
-        revision=revision,
-        config=config,
-        architecture=architecture,
         backend=backend,
         threads=threads,
+        **naming,
     )
     if as_json:
         terminal.show_json(found)

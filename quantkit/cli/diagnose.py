@@ -13,6 +13,8 @@ _COLUMNS = ("layer", "scheme", "share", "weights", "inputs", "weight dB", "input
 
 
 @flags.with_voice
+@flags.with_engine
+@flags.with_naming
 @with_data_flags
 def command(
     *,
@@ -20,13 +22,8 @@ def command(
     against: flags.Against = None,
     data_options: dict[str, Any],
     top: Annotated[int, Option(metavar="N", min=0, help="Layers to list; 0 for all. --json has all.")] = 12,
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    architecture: flags.Architecture = None,
-    backend: flags.Backend = "auto",
-    threads: flags.Threads = None,
-    max_memory: flags.MaxMemory = None,
-    cluster: flags.Cluster = None,
+    naming: dict[str, Any],
+    engine: dict[str, Any],
     as_json: flags.Json = False,
 ) -> None:
     """Rank the layers by what each costs in accuracy, and say what to try next."""
@@ -35,14 +32,9 @@ def command(
     found = diagnose(
         model,
         against=against,
-        revision=revision,
-        config=config,
-        architecture=architecture,
-        backend=backend,
-        threads=threads,
-        max_memory=max_memory,
-        cluster=cluster,
         **data_options,
+        **naming,
+        **engine,
     ).to_dict()
     if as_json:
         terminal.show_json(found)

@@ -17,6 +17,8 @@ Reports = Annotated[
 
 
 @flags.with_voice
+@flags.with_engine
+@flags.with_naming
 @with_data_flags
 def command(
     *,
@@ -33,13 +35,8 @@ def command(
     float_precision: Annotated[
         str, Option(metavar="f32|bf16", help="On a GPU, the type that the float model's linear layers multiply in.")
     ] = "f32",
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    architecture: flags.Architecture = None,
-    backend: flags.Backend = "auto",
-    threads: flags.Threads = None,
-    max_memory: flags.MaxMemory = None,
-    cluster: flags.Cluster = None,
+    naming: dict[str, Any],
+    engine: dict[str, Any],
     as_json: flags.Json = False,
 ) -> None:
     """Measure what quantizing cost, against the float model."""
@@ -54,14 +51,9 @@ def command(
         batch_size=batch_size,
         cache=cache,
         float_precision=float_precision,
-        revision=revision,
-        config=config,
-        architecture=architecture,
-        backend=backend,
-        threads=threads,
-        max_memory=max_memory,
-        cluster=cluster,
         **data_options,
+        **naming,
+        **engine,
     )
     (terminal.show_json if as_json else show_report)(result.to_dict())
     if not result.passed:

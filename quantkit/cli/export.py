@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,6 +11,7 @@ from quantkit.cli import flags, terminal
 
 
 @flags.with_voice
+@flags.with_naming
 def command(
     model: flags.QuantizedArgument = None,
     *,
@@ -21,9 +22,7 @@ def command(
     force: flags.Force = False,
     dtype: Annotated[str | None, Option(metavar="f32|f16|bf16", help="For float. 16 bits round a second time.")] = None,
     data: Annotated[str | None, Option(metavar="FILE.npz", help="For onnx: an input of a model of your own.")] = None,
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    architecture: flags.Architecture = None,
+    naming: dict[str, Any],
     threads: flags.Threads = None,
     max_memory: Annotated[str | None, Option(metavar="8GB", help="Refuse to start if this would not do.")] = None,
     as_json: flags.Json = False,
@@ -38,11 +37,9 @@ def command(
         force=force,
         dtype=dtype,
         data=data,
-        revision=revision,
-        config=config,
-        architecture=architecture,
         threads=threads,
         max_memory=max_memory,
+        **naming,
     )
     size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
     if as_json:

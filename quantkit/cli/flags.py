@@ -71,3 +71,15 @@ def _voice(
 
 
 with_voice = flag_group(_voice)
+
+
+def _naming(revision: Revision = None, config: Config = None, architecture: Architecture = None) -> None: ...
+
+
+def _engine(
+    backend: Backend = "auto", threads: Threads = None, max_memory: MaxMemory = None, cluster: Cluster = None
+) -> None: ...
+
+
+with_naming = flag_group(_naming, into="naming")
+with_engine = flag_group(_engine, into="engine")

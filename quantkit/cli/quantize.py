@@ -12,6 +12,8 @@ from quantkit.cli.data_flags import with_data_flags
 
 
 @flags.with_voice
+@flags.with_engine
+@flags.with_naming
 @with_data_flags
 @recipe_flags.with_setting_flags
 def command(
@@ -29,13 +31,8 @@ def command(
     exclude: recipe_flags.Exclude = None,
     settings: dict[str, Any],
     data_options: dict[str, Any],
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    architecture: flags.Architecture = None,
-    backend: flags.Backend = "auto",
-    threads: flags.Threads = None,
-    max_memory: flags.MaxMemory = None,
-    cluster: flags.Cluster = None,
+    naming: dict[str, Any],
+    engine: dict[str, Any],
     as_json: flags.Json = False,
 ) -> None:
     """Quantize a float model. It writes ./<name>-int8/, or one file if OUT ends in .safetensors."""
@@ -53,15 +50,10 @@ def command(
         target=target,
         exclude=exclude or (),
         force=force,
-        revision=revision,
-        config=config,
-        architecture=architecture,
-        backend=backend,
-        threads=threads,
-        max_memory=max_memory,
-        cluster=cluster,
         **settings,
         **given,
+        **naming,
+        **engine,
     )
     written = open_checkpoint(path)
     assert written.record is not None

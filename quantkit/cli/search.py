@@ -12,6 +12,8 @@ from quantkit.cli.data_flags import with_data_flags
 
 
 @flags.with_voice
+@flags.with_engine
+@flags.with_naming
 @with_data_flags
 def command(
     model: flags.ModelArgument,
@@ -26,13 +28,8 @@ def command(
     target: recipe_flags.Target = None,
     exclude: recipe_flags.Exclude = None,
     data_options: dict[str, Any],
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    architecture: flags.Architecture = None,
-    backend: flags.Backend = "auto",
-    threads: flags.Threads = None,
-    max_memory: flags.MaxMemory = None,
-    cluster: flags.Cluster = None,
+    naming: dict[str, Any],
+    engine: dict[str, Any],
     as_json: flags.Json = False,
 ) -> None:
     """Find the best mix of schemes inside a budget. It writes ./<name>-mixed/, with its recipe."""
@@ -46,14 +43,9 @@ def command(
         target=target,
         exclude=exclude or (),
         force=force,
-        revision=revision,
-        config=config,
-        architecture=architecture,
-        backend=backend,
-        threads=threads,
-        max_memory=max_memory,
-        cluster=cluster,
         **data_options,
+        **naming,
+        **engine,
     )
     (terminal.show_json if as_json else _show)(result.to_dict())
     if not result.passed:
