@@ -24,6 +24,7 @@ from quantkit.checkpoint.stored import DTYPES, NARROW_FLOAT_BITS, Stored, stamp_
 from quantkit.quant.scheme import Shape
 from quantkit.quant.serial import parse_shape
 
+_EARLY_FLUSH_BYTES = 2**17
 _PICKLE = "a pickle checkpoint, which quantkit never loads. Convert it to safetensors first"
 _OTHER_FILES = {
     LFS_POINTER: "a Git LFS pointer, not the weights. Run `git lfs pull`",
@@ -144,6 +145,10 @@ class SlotWriter:
         with self._slot.file.open("r+b") as file:
             file.seek(self._slot.offset + self._written)
             file.write(data)
+            # This starts the write-back, which the final sync would otherwise wait for in full.
+            if len(data) >= _EARLY_FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+                file.flush()
+                os.posix_fadvise(file.fileno(), self._slot.offset + self._written, len(data), os.POSIX_FADV_DONTNEED)
         self._digest.update(data)
         self._written += len(data)
 
