@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -56,21 +57,42 @@ constexpr int kProducts = kBytes;
                        : FOUR(0, 1, 2, 3), FOUR(4, 5, 6, 7), FOUR(8, 9, 10, 11), FOUR(12, 13, 14, 15))
 #define SUMS "0,1,2,3,4,5,6,7,8,9,10,11,12,13"
 
-constexpr int kSums = 14, kLoops = 4 << 20;
+constexpr int kSums = 14, kLoops = 1 << 18, kBursts = 200;
 constexpr size_t kMemory = size_t(256) << 20, kHugePage = 2 << 20;
+
+template <class Work>
+double seconds_of(Work work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+template <class Work>
+void on_threads(int threads, Work work) {
+  std::vector<std::thread> others;
+  for (int thread = 1; thread < threads; ++thread) others.emplace_back(work, thread);
+  work(0);
+  for (std::thread& other : others) other.join();
+}
 
 template <class Work>
 double least_seconds(int threads, Work work) {
   double least = 1e9;
-  for (int round = 0; round < 10; ++round) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<std::thread> others;
-    for (int thread = 1; thread < threads; ++thread) others.emplace_back(work, thread);
-    work(0);
-    for (std::thread& other : others) other.join();
-    least = std::min(least, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  }
+  for (int round = 0; round < 10; ++round) least = std::min(least, seconds_of([&] { on_threads(threads, work); }));
   return least;
+}
+
+// Each thread's median over bursts too short for other processes to fall into many of them.
+template <class Burst>
+double instructions_a_second(int threads, Burst burst) {
+  std::vector<double> rates(threads);
+  on_threads(threads, [&](int thread) {
+    std::vector<double> seconds(kBursts);
+    for (double& taken : seconds) taken = seconds_of(burst);
+    std::sort(seconds.begin(), seconds.end());
+    rates[thread] = kLoops * kSums / seconds[kBursts / 2];
+  });
+  return std::accumulate(rates.begin(), rates.end(), 0.0);
 }
 
 // Whole vectors, in several streams at once. They start at different places in their pages.
@@ -89,11 +111,10 @@ double reading_seconds(int threads, const char* memory) {
 
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
-  const double instructions = double(threads) * kLoops * kSums;
-  const double int8 = least_seconds(threads, [](int) {
+  const double int8 = instructions_a_second(threads, [] {
     for (int loop = 0; loop < kLoops; ++loop) ON(SUMS, INT8);
   });
-  const double floats = least_seconds(threads, [](int) {
+  const double floats = instructions_a_second(threads, [] {
     ON(SUMS ",14,15", ZERO);
     for (int loop = 0; loop < kLoops; ++loop) ON(SUMS, FLOAT);
   });
@@ -104,5 +125,5 @@ int main(int, char** arguments) {
   std::memset(memory, 1, kMemory);
   const double reading = std::min({reading_seconds<1>(threads, memory), reading_seconds<2>(threads, memory),
                                    reading_seconds<4>(threads, memory), reading_seconds<8>(threads, memory)});
-  std::printf("%g %g %g\n", instructions * 2 * kProducts / int8, instructions * kBytes / 2 / floats, kMemory / reading);
+  std::printf("%g %g %g\n", int8 * 2 * kProducts, floats * kBytes / 2, kMemory / reading);
 }
