@@ -166,13 +166,13 @@ class Bench:
 
 
 def language_table(results: dict[str, Figures]) -> Table:
-    """From the largest file down."""
+    """From the least error up."""
     titles = {kind: f"llama.cpp {kind}" + ", importance matrix" * takes for kind, takes in GGUF_KINDS.items()}
     for name, recipe in RECIPES.items():
         flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in recipe.items())
         titles[name] = f"`{'search' if name == 'search' else 'quantize'}{' ' * bool(flags)}{flags}`"
     found = {title: results[key] for name, title in titles.items() if (key := f"{LANGUAGE.key}/{name}") in results}
-    ranked = sorted(found.items(), key=lambda item: (-round(item[1]["bytes"], -7), item[1]["error"]))
+    ranked = sorted(found.items(), key=lambda item: item[1]["error"])
     rows = [
         (title, f"{each['bytes'] / 1e6:.1f}", f"{each['error']:#.3g}", f"{each['top1']:.1%}") for title, each in ranked
     ]
@@ -183,7 +183,7 @@ def encoder_table(results: dict[str, Figures]) -> Table:
     def cell(key: str) -> str:
         if key not in results:
             return "not measured"
-        error = np.format_float_positional(results[key]["error"], 2, unique=False, fractional=False)
+        error = np.format_float_positional(results[key]["error"], 2, unique=False, fractional=False, min_digits=2)
         return f"{error} ({results[key]['bytes'] / 1e6:.0f} MB)"
 
     rows = [(each.title, *(cell(f"{each.key}/{name}") for name in (*PRESETS, *PEERS))) for each in ENCODERS]
