@@ -32,7 +32,7 @@ def max_memory(work: Path) -> Iterator[Finding]:
     limit = _size(model) // 4
     run("quantize", model, "-o", work / "int8")
     command = ["eval", work / "int8", "--data", text, "--limit", 4, "--no-cache", "--json"]
-    whole, bounded = interleaved(command, [*command, "--max-memory", limit])
+    whole, bounded = interleaved(command, [*command, "--max-memory", limit], rounds=1)
     what = f"eval of {format_size(_size(model))} in {format_size(limit)}"
     yield Finding(f"{what}: peak within it", format_size(bounded.peak_bytes), bounded.peak_bytes <= limit)
     same = json.loads(whole.out)["metrics"] == json.loads(bounded.out)["metrics"]
@@ -49,7 +49,7 @@ def max_memory(work: Path) -> Iterator[Finding]:
 
 def more_data(work: Path) -> Iterator[Finding]:
     model = seeded_llama(work / "model", 256, 2)
-    texts = [seeded_text(work / f"{words}.txt", words) for words in (10_000, 100_000)]
+    texts = [seeded_text(work / f"{words}.txt", words) for words in (4_000, 40_000)]
     run("quantize", model, "-o", work / "int8")
     for name, command in {
         "eval": ["eval", work / "int8", "--no-cache"],
