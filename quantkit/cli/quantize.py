@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from quantkit.base.shell import command_line
 from quantkit.base.units import format_size
 from quantkit.cli import flags, recipe_flags, terminal
 from quantkit.cli.data_flags import with_data_flags
@@ -67,4 +68,4 @@ def command(
     terminal.show(
         f"Wrote {path}: {count} tensors quantized, {format_size(written.nbytes)}, {bits_per_weight:.2f} bits a weight."
     )
-    terminal.show(f"See what it cost with: quantkit eval {terminal.quoted(path)}")
+    terminal.show(f"See what it cost with: {command_line('quantkit', 'eval', path)}")

@@ -31,11 +31,6 @@ def harmless(text: str, one_line: bool = False) -> str:
     return text.replace("\n", "\\n").replace("\t", "\\t") if one_line else text
 
 
-def quoted(path: object) -> str:
-    """For a command that the user may paste, in any shell."""
-    return str(path) if re.fullmatch(r"[\w./:@+-]+", str(path)) else f'"{path}"'
-
-
 def say(message: str) -> None:
     print(harmless(message, one_line=True), file=sys.stderr, flush=True)
 

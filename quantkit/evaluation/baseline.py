@@ -84,7 +84,7 @@ def _comparable(report: Report) -> dict[str, Estimate]:
     for name in found.keys() & _POSITIVE:
         # On few units the lower bound is zero, under which no error is a regression. Such an error varies by factors.
         if (error := found[name]).low is not None and error.high:
-            found[name] = replace(error, low=max(error.low, error.value**2 / error.high))
+            found[name] = replace(error, low=max(error.low, error.value * (error.value / error.high)))
     if weights := found.get("weight_sqnr_db"):
         half = _WEIGHT_NOISE_DB / 2
         found["weight_sqnr_db"] = replace(weights, low=weights.value - half, high=weights.value + half)
@@ -102,7 +102,7 @@ def _typical(spread: Mapping[str, Any], units: int) -> Estimate | None:
     counts = np.array(spread.get("counts", ()), float)
     if units < 2 or not counts.sum():
         return None
-    edges = np.log10(spread["edges"])
+    edges = np.log10(np.array(spread["edges"], float))
     middles = (edges[:-1] + edges[1:]) / 2
     mean = np.average(middles, weights=counts)
     error = math.sqrt(np.average((middles - mean) ** 2, weights=counts) / (units - 1))

@@ -74,10 +74,10 @@ class Report:
         try:
             parts = {name: _typed(document.get(name, kind()), kind) for name, kind in _PARTS.items()}
             _check_spread(parts["spread"])
-            _typed(parts["data"].get("units", 0), int)
+            _count(parts["data"].get("units", 0))
             metrics = {name: _estimate(_typed(item, dict)) for name, item in _typed(document["metrics"], dict).items()}
             original, quantized = _typed(document["float"], dict), _typed(document["quantized"], dict)
-            _number(_typed(quantized["bytes"], int))
+            _count(quantized["bytes"])
         except (KeyError, TypeError, OverflowError) as error:
             raise InputError(f"{where}: a damaged report ({type(error).__name__}: {error}). {advice}") from None
         return cls(original=original, quantized=quantized, metrics=metrics, **parts)
@@ -127,10 +127,15 @@ def _typed(value: Any, kind: type) -> Any:
     return value
 
 
+def _count(value: Any) -> None:
+    if not 0 <= _typed(value, int) < 2**63:
+        raise TypeError(f"{brief(value)} is no count")
+
+
 def _number(value: Any) -> float | None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, int | float)):
         raise TypeError(f"{brief(value)} is no number")
-    return value if value is not None and math.isfinite(value) else None
+    return float(value) if value is not None and math.isfinite(value) else None
 
 
 def _estimate(item: dict[str, Any]) -> Estimate:
@@ -142,8 +147,7 @@ def _check_spread(spread: dict[str, Any]) -> None:
     if counts := _typed(spread.get("counts", []), list):
         edges = _typed(spread["edges"], list)
         _typed(spread["metric"], str)
-        in_range = all(0 <= _typed(n, int) < 2**63 for n in counts) and all(
-            1e-30 < (_number(e) or 0) < 1e30 for e in edges
-        )
-        if len(edges) != len(counts) + 1 or not in_range:
+        for count in counts:
+            _count(count)
+        if len(edges) != len(counts) + 1 or not all(1e-30 < (_number(edge) or 0) < 1e30 for edge in edges):
             raise TypeError("its spread is no histogram")

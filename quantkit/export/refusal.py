@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from pathlib import Path
 
 from quantkit.architectures.build import Built
 from quantkit.base.errors import InputError
+from quantkit.base.shell import command_line
 from quantkit.checkpoint import Checkpoint
 from quantkit.export.capacity import Capacity, Choice
-
-_BARE = re.compile(r"[\w@%+=:,./\\-]+")
 
 
 def check_fit(built: Built, capacity: Capacity) -> None:
@@ -85,4 +83,4 @@ def fitting_command(checkpoint: Checkpoint, target: str, choices: list[Choice], 
     elif target == "compressed-tensors" and choices and all(plan.activations == "float" for _, plan in choices):
         words += ["--activations", "float"]
     words += ["-o", f"{location.name}-{target}"]
-    return " ".join(word if _BARE.fullmatch(word) else f'"{word}"' for word in words)
+    return command_line(*words)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from quantkit.architectures.build import Built
+from quantkit.base.shell import command_line
 from quantkit.base.units import format_size
 from quantkit.checkpoint import Checkpoint
 from quantkit.quant.recipe import pattern_for
 from quantkit.workflows.choices import capacity_for
 
-_BARE = re.compile(r"[\w@%+=:,./-]+")
 _MOST_KEPT = 4
 _WORTH_KEEPING = 0.15  # of the error, for all the kept layers together
 _CHEAP = 2  # a layer's share of the error is so many times what keeping it adds to the size
@@ -90,8 +89,7 @@ def suggestions(
 
     output = _free_name(quantized.location.name)
     return [
-        Suggestion(why, " ".join(_quoted(str(word)) for word in ("quantkit", verb, *source, *words, "-o", output)))
-        for why, verb, words in ideas()
+        Suggestion(why, command_line("quantkit", verb, *source, *words, "-o", output)) for why, verb, words in ideas()
     ]
 
 
@@ -139,10 +137,3 @@ def _free_name(name: str) -> str:
     while Path(f"{name}-{number}").exists():
         number += 1
     return f"{name}-{number}"
-
-
-def _quoted(word: str) -> str:
-    """Double quotes serve every shell, save that POSIX ones still expand a few characters inside them."""
-    if _BARE.fullmatch(word):
-        return word
-    return "'" + word.replace("'", "'\\''") + "'" if re.search(r'["$`!]', word) else f'"{word}"'

@@ -92,12 +92,22 @@ def test_other_data_or_scoring_is_refused_before_the_work(cli, home, tmp_path, m
         ({"metrics": {"kl": {"value": 10**400}}}, "damaged"),
         ({"spread": {"metric": "kl", "edges": [0, 1], "counts": [1]}}, "damaged"),
         ({"quantized": {}}, "damaged"),
+        ({"data": {"units": 10**300}}, "damaged"),
         ({"task": "embeddings"}, "its task"),
     ],
 )
 def test_a_baseline_that_cannot_serve_is_refused(cli, home, tmp_path, change, named):
     (tmp_path / "odd.json").write_text(json.dumps(json.loads((home / "old.json").read_text()) | change))
     assert cli("eval", home / "small", *FLAGS, "--baseline", "odd.json").refused("odd.json", named)
+
+
+def test_huge_numbers_in_a_baseline_are_compared_as_floats(home):
+    report = Baseline.read(home / "old.json").report
+    document = report.to_dict()
+    document["metrics"]["kl"] = {"value": 10**200, "low": 0, "high": 10**201}
+    document["spread"] = {"metric": "kl", "edges": [10**20, 10**21], "counts": [5]}
+    checks = Baseline("odd", type(report).from_dict(document)).checks(report)
+    assert {check.metric for check in checks if check.passed} >= {"kl", "typical_kl"}
 
 
 def test_a_baseline_that_powershell_redirected_is_read(cli, home, tmp_path):
