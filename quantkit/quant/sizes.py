@@ -48,11 +48,13 @@ def fitted_to_plain(
     for index in sorted(range(len(able)), key=lambda index: (-sizes[index], abs(index - 0.6 * len(able)))):
         if excess <= 0:
             break
+        if sizes[index] > allowance:  # such as a multilingual table, which is most of its model
+            continue
         allowance -= sizes[index]
         for name in able[index]:
             fitted[name] = replace(chosen[name], block_size=2 * chosen[name].block_size)
             excess -= quantized_bytes(tensors[name], chosen[name]) - quantized_bytes(tensors[name], fitted[name])
-    return fitted if excess <= 0 <= allowance else dict(chosen)
+    return fitted if excess <= 0 else dict(chosen)
 
 
 def _can_widen(tensor: TensorInfo, settings: Settings | None) -> bool:
