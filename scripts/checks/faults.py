@@ -76,13 +76,13 @@ def kills(work: Path) -> Iterator[Finding]:
             seen["old" if found == old else "new" if found == new else "damaged"] += 1
             seen["damaged"] += sum(_loads_in_part(left, old, new) for left in case.output.parent.glob(".*/new*"))
             if found != old:
-                run(*case.old)
+                seconds = run(*case.old).seconds  # which follows the machine's load
         run(*case.new)
         clean = _state(case.output) == new and list(case.output.parent.iterdir()) == [case.output]
         yield Finding(
             f"{case.name}, killed {MOMENTS} times: the old output or the new, and a rerun clears up",
             f"{seen['old']} old, {seen['new']} new, {seen['damaged']} damaged",
-            clean and not seen["damaged"],
+            clean and not seen["damaged"] and seen["old"] >= MOMENTS / 5,  # kills that all come too late show nothing
         )
 
 
