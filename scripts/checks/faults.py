@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from checks.harness import COMMAND, Finding, run, seeded_llama, seeded_text, signalled
+from quantkit.base.errors import InputError
+from quantkit.export.gguf.container import read_container
 
 MOMENTS = 50
 
@@ -60,7 +62,13 @@ def _loads_in_part(left: Path, old: dict[str, str], new: dict[str, str]) -> bool
     found = _state(left)
     if all(found.get(name) in (old[name], new[name]) for name in new if name != "quantkit.json"):
         return False
-    return left.read_bytes()[:4] == b"GGUF" if left.is_file() else run("inspect", left, expect=None).status == 0
+    if left.is_dir():
+        return run("inspect", left, expect=None).status == 0
+    try:
+        read_container(left)
+    except InputError:
+        return False
+    return True
 
 
 def kills(work: Path) -> Iterator[Finding]:
