@@ -137,6 +137,13 @@ def _reclaim(work: Path, output: Path) -> None:
 def _discard(work: Path, output: Path) -> None:
     if (work / "old").exists() and not output.exists():
         (work / "old").rename(output)
+    # The claim goes last, so that the next run can finish this if a kill comes in the middle.
+    with contextlib.suppress(OSError):
+        for part in [part for part in work.iterdir() if part.name != "claim"]:
+            if part.is_dir():
+                shutil.rmtree(part, ignore_errors=True)
+            else:
+                part.unlink()
     shutil.rmtree(work, ignore_errors=True)
 
 
