@@ -12,12 +12,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from quantkit.base.documents import read_json_object
 from quantkit.base.errors import InputError, QuantkitError
 
 LISTING = "quantkit.json"
 _WORKSPACE = ".quantkit-partial-"
+_CLAIM = "claim"
 _SHARD = re.compile(r"(-\d+-of-\d+)?\.safetensors(\.index\.json)?$")
 
 
@@ -25,6 +27,7 @@ def check_output(
     output: Path, inputs: Iterable[Path], force: bool, own_file: Callable[[Path], bool] | None = None
 ) -> None:
     """Refuse an output that would destroy something. It is a folder, or a file if `own_file` can recognize one."""
+    clear_up(output.resolve())  # which may put an earlier output back
     if not output.exists():
         parent = next(parent for parent in output.absolute().parents if parent.exists())
         if not parent.is_dir():
@@ -94,17 +97,13 @@ def staged_folder(output: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def workspace(output: Path) -> Iterator[Path]:
     """A hidden scratch folder beside `output`, removed afterwards; or by the next run, if this one is killed."""
-    prefix = f".{output.name[:40]}{_WORKSPACE}"
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        for stale in output.parent.iterdir():
-            if stale.name.startswith(prefix):
-                _reclaim(stale, output)
-        work = Path(tempfile.mkdtemp(prefix=prefix, dir=output.parent))
+        clear_up(output)
+        work, claim = _new_workspace(output)
         try:
-            with (work / "claim").open("w") as claim:
-                _lock(claim.fileno())
-                claim.write(output.name.encode("utf-8", "surrogateescape").hex())
+            with claim:
+                claim.write(_signature(output))
                 claim.flush()
                 yield work
         finally:
@@ -115,36 +114,70 @@ def workspace(output: Path) -> Iterator[Path]:
         raise QuantkitError(f"{output}: not written ({error.strerror or error}). What was there is intact.") from error
 
 
-def _lock(descriptor: int) -> bool:
+def clear_up(output: Path) -> None:
+    """Remove the workspaces of runs that were killed while they wrote `output`.
+
+    A live one has a locked claim, save in its first instant. One that is taken then is made again by its run.
+    """
+    with contextlib.suppress(OSError):
+        for work in [path for path in output.parent.iterdir() if path.name.startswith(_prefix(output))]:
+            with contextlib.suppress(OSError):
+                work.rmdir()  # killed before it made its claim, or after it removed it
+            with contextlib.suppress(OSError), (work / _CLAIM).open("r+b") as claim:
+                if _lock(claim, wait=False) and claim.read() in (b"", _signature(output)):
+                    _discard(work, output)
+
+
+def _prefix(output: Path) -> str:
+    return f".{output.name[:40]}{_WORKSPACE}"
+
+
+def _signature(output: Path) -> bytes:
+    """What a claim holds, since a workspace's name has room for only the start of its output's."""
+    return output.name.encode("utf-8", "surrogateescape").hex().encode()
+
+
+def _new_workspace(output: Path) -> tuple[Path, BinaryIO]:
+    while True:
+        work = Path(tempfile.mkdtemp(prefix=_prefix(output), dir=output.parent))
+        try:
+            claim = (work / _CLAIM).open("wb")
+        except OSError:
+            if not work.exists():
+                continue
+            work.rmdir()
+            raise
+        _lock(claim, wait=True)
+        if (work / _CLAIM).exists():  # or else another run cleared it away before it was locked
+            return work, claim
+        claim.close()
+
+
+def _lock(claim: BinaryIO, wait: bool) -> bool:
     if sys.platform == "win32":
         return False
     import fcntl
 
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(claim, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         return False
     return True
 
 
-def _reclaim(work: Path, output: Path) -> None:
-    """Remove a workspace whose process is gone. A claim is written only once it is locked."""
-    with contextlib.suppress(OSError), (work / "claim").open("r+") as claim:
-        if claim.read() == output.name.encode("utf-8", "surrogateescape").hex() and _lock(claim.fileno()):
-            _discard(work, output)
-
-
 def _discard(work: Path, output: Path) -> None:
-    if (work / "old").exists() and not output.exists():
+    if (work / "old").exists() and (work / "new").exists() and not output.exists():
         (work / "old").rename(output)
     # The claim goes last, so that the next run can finish this if a kill comes in the middle.
     with contextlib.suppress(OSError):
-        for part in [part for part in work.iterdir() if part.name != "claim"]:
+        for part in sorted(part for part in work.iterdir() if part.name != _CLAIM):
             if part.is_dir():
                 shutil.rmtree(part, ignore_errors=True)
             else:
                 part.unlink()
-    shutil.rmtree(work, ignore_errors=True)
+        if [part.name for part in work.iterdir()] == [_CLAIM]:
+            (work / _CLAIM).unlink()
+            work.rmdir()
 
 
 def _listed(folder: Path) -> set[str] | None:

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import os
 import subprocess
 import sys
@@ -8,6 +9,9 @@ import pytest
 from quantkit import InputError, QuantkitError
 from quantkit.base import atomic
 from support.files import contents
+from support.kills import at_each_step, left_by_kills, plant, tree
+
+needs_locks = pytest.mark.skipif(sys.platform == "win32", reason="a dead run's workspace is told by its flock")
 
 
 def fill(output, **files):
@@ -44,26 +48,95 @@ def test_a_failure_leaves_the_old_output_and_no_litter(output, fault, raised):
     assert contents(output.parent) == before
 
 
-@pytest.mark.parametrize("between_steps", [False, True])
-def test_the_next_run_clears_what_a_kill_left(tmp_path, between_steps):
+def next_run(output):
+    with atomic.workspace(output):
+        pass
+
+
+def assert_every_kill_is_cleared_up(output, write, scratch):
+    old = tree(output.parent)
+    states = left_by_kills(output.parent, write)
+    new = tree(output.parent)
+    assert old != new
+    assert len(states) > 6
+    for number, state in enumerate(states):
+        folder = plant(scratch / str(number), state)
+        next_run(folder / output.name)
+        assert tree(folder) in (old, new), list(state)
+
+
+@needs_locks
+def test_a_kill_at_any_step_leaves_the_old_folder_or_the_new_and_is_cleared_up(output, tmp_path_factory):
+    (output / "notes.md").write_text("added")
+    scratch = tmp_path_factory.mktemp("kills")
+    assert_every_kill_is_cleared_up(output, lambda: fill(output, a="new", b="new"), scratch)
+
+
+@needs_locks
+def test_a_kill_at_any_step_leaves_the_old_file_or_the_new_and_is_cleared_up(tmp_path):
+    output = plant(tmp_path / "place", {"out.gguf": b"old"}) / "out.gguf"
+    assert_every_kill_is_cleared_up(output, lambda: atomic.write_text(output, "new"), tmp_path)
+
+
+@needs_locks
+def test_a_kill_while_clearing_up_is_cleared_up_too(output, tmp_path_factory):
+    scratch, old = tmp_path_factory.mktemp("kills"), tree(output.parent)
+    fullest = max(left_by_kills(output.parent, lambda: fill(output, a="new")), key=len)
+    place = plant(scratch / "first", fullest)
+    for number, state in enumerate(left_by_kills(place, lambda: next_run(place / "out"))):
+        folder = plant(scratch / str(number), state)
+        next_run(folder / "out")
+        assert tree(folder) == old, list(state)
+
+
+@needs_locks
+def test_half_of_an_old_output_is_never_put_back(output, tmp_path_factory):
+    scratch, old = tmp_path_factory.mktemp("kills"), tree(output.parent)
+    for number, state in enumerate(left_by_kills(output.parent, lambda: fill(output, a="new"))):
+        folder = plant(scratch / str(number), {name: data for name, data in state.items() if name.startswith(".")})
+        next_run(folder / "out")  # which the user has deleted since the kill
+        assert tree(folder) in ({}, old), list(state)
+
+
+@needs_locks
+def test_a_run_that_is_refused_still_puts_back_what_a_real_kill_left(tmp_path):
     output = tmp_path / "out"
     fill(output, a="old")
-    before = contents(tmp_path)
+    before = tree(tmp_path)
     script = f"""
 import os, pathlib
 from quantkit.base import atomic
 output = pathlib.Path({str(output)!r})
 with atomic.staged_folder(output) as staged:
     (staged / "a").write_text("half")
-    if {between_steps}:
-        output.rename(staged.with_name("old"))
+    output.rename(staged.with_name("old"))
     os._exit(9)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
-    assert contents(tmp_path) != before
-    with atomic.workspace(output):
-        pass
-    assert contents(tmp_path) == before
+    with pytest.raises(InputError, match="--force"):
+        atomic.check_output(output, [], force=False)
+    assert tree(tmp_path) == before
+
+
+@needs_locks
+def test_another_run_may_start_at_any_step(tmp_path):
+    def write():
+        with atomic.workspace(tmp_path / "out") as work:
+            (work / "part").write_text("whole")
+            assert (work / "part").read_text() == "whole"
+
+    for moment in itertools.count():
+        steps = itertools.count()
+        at_each_step(write, lambda steps=steps, moment=moment: next(steps) == moment and next_run(tmp_path / "out"))
+        assert tree(tmp_path) == {}
+        if next(steps) <= moment:
+            break
+
+
+def test_a_folder_that_only_looks_like_a_workspace_is_kept(tmp_path):
+    before = {".out.quantkit-partial-mine": None, ".out.quantkit-partial-mine/notes": b"kept"}
+    next_run(plant(tmp_path / "place", before) / "out")
+    assert tree(tmp_path / "place") == before
 
 
 def test_a_running_writers_workspace_is_left_alone(tmp_path):
