@@ -57,16 +57,20 @@ class Plan:
     def report(self) -> Path:
         return self.folder / "report.json"
 
+    @property
+    def state_file(self) -> Path:
+        return self.folder / "state.json"
+
     def state(self) -> dict[str, Any]:
         with contextlib.suppress(InputError):
-            state = read_json_object(self.folder / "state.json")
+            state = read_json_object(self.state_file)
             if state.pop("seal", None) == _digest(state):
                 return state
         return {}
 
     def check_folder(self) -> None:
         """Refuse to replace a file of these names that something else wrote."""
-        for path, mark in ((self.folder / "state.json", "seal"), (self.report, "schema_version")):
+        for path, mark in ((self.state_file, "seal"), (self.report, "schema_version")):
             try:
                 document = read_json_object(path)
             except InputError:  # absent, or damaged
@@ -75,7 +79,7 @@ class Plan:
                 raise InputError(f"{path}: not quantkit's own output, so it is kept. Choose another folder with -o.")
 
     def save(self, **state: Any) -> None:
-        atomic.write_text(self.folder / "state.json", json.dumps(state | {"seal": _digest(state)}))
+        atomic.write_text(self.state_file, json.dumps(state | {"seal": _digest(state)}))
 
     def model_digest(self) -> str | None:
         """Of the quantized model that is there now, if it is whole."""
@@ -166,6 +170,7 @@ class Work:
             return None
         if self.keep_models and plan.model_digest() != state["model"]:
             return None
+        atomic.clear_up(plan.state_file.resolve())  # which nothing will write again
         return Report.from_dict(state["report"])
 
     def __call__(self, plan: Plan) -> Report:
@@ -182,11 +187,11 @@ class Work:
             pair = open_pair(plan.model, run.model, run.revision, None, run.architecture, engine.threads)
             report = measure(pair, run.data, engine, self.by_layer)
         report = replace(report, model=run.name, warnings=list(dict.fromkeys([*made["warnings"], *warnings])))
-        plan.save(**made, report_key=plan.report_key, by_layer=self.by_layer, report=report.to_dict())
         del pair  # Windows removes no file that is mapped
         if not self.keep_models:
             with atomic.workspace(plan.model) as scratch:  # moved first, so that a kill leaves no half of it
                 plan.model.rename(scratch / "unwanted")
+        plan.save(**made, report_key=plan.report_key, by_layer=self.by_layer, report=report.to_dict())
         return report
 
     def _trusted(self, plan: Plan) -> dict[str, Any]:

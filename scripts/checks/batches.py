@@ -51,9 +51,9 @@ def batch_kills(work: Path) -> Iterator[Finding]:
         whole = all(now in before_or_after for now, *before_or_after in zip(found, old, new, strict=True))
         seen["damaged" if not whole else "before" if found == old else "after" if found == new else "midway"] += 1
         seen["reused"] += sum(job["reused"] for job in json.loads(run(*command).out)["jobs"])
-        seen["resumed"] += _outputs(output) == new
+        seen["resumed"] += _outputs(output) == new and not any(output.glob("*/.*"))
     yield Finding(
-        f"batch, killed {MOMENTS} times: each model and report is the old or the new, and a rerun finishes",
+        f"batch, killed {MOMENTS} times: each model and report is the old or the new, and a rerun clears up",
         ", ".join(f"{seen[kind]} {kind}" for kind in ("before", "midway", "after", "damaged", "resumed"))
         + f"; {seen['reused']} finished jobs were not run again",
         not seen["damaged"] and seen["resumed"] == MOMENTS,

@@ -11,6 +11,7 @@ import quantkit
 from quantkit.execution.cluster import LostUnitError
 from quantkit.workflows import job_runs
 from support.files import contents, edit_tensors
+from support.kills import left_by_kills, plant, tree
 from support.reports import valid
 from support.tiny import write_model
 
@@ -221,3 +222,18 @@ def test_a_file_of_the_users_in_a_jobs_folder_is_kept(cli, tmp_path, name):
     assert outcome.status == 2
     assert f"{name}: not quantkit's own output" in outcome.out
     assert theirs.read_text() == '{"mine": true}'
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a dead run's workspace is told by its flock")
+def test_a_rerun_clears_up_after_a_kill_at_any_step_that_follows_the_measuring(jobs, tmp_path):
+    output, job = tmp_path / "out", jobs / "lm.toml"
+    quantkit.batch(job, output)
+    job.write_text(LM.replace("limit = 6", "limit = 1"))
+    states = left_by_kills(output, lambda: quantkit.batch(job, output, keep_models=False))
+    measured = [state for state in states if state["lm/state.json"] != states[0]["lm/state.json"]]
+    dropping = [state for state in states if any("unwanted" in name for name in state)]
+    assert len(measured) > 4
+    for state in (*measured, dropping[0]):
+        shutil.rmtree(output)
+        assert quantkit.batch(job, plant(output, state), keep_models=False).passed
+        assert list(tree(output)) == ["lm", "lm/report.json", "lm/state.json"], list(state)
