@@ -9,6 +9,7 @@ from quantkit import InputError, QTensor, Scheme
 from quantkit.checkpoint import format as file_format
 from quantkit.checkpoint import open_checkpoint, streaming, writer
 from quantkit.checkpoint.format import Record
+from quantkit.checkpoint.origin import find_float
 from quantkit.checkpoint.writer import Entry, write_model
 from quantkit.execution import Threads
 from quantkit.quant import InputPlan, Rotate, Smooth
@@ -148,3 +149,14 @@ def test_a_feature_that_this_reader_does_not_know_is_refused(tmp_path, change, w
     write_raw(path, file_format.sealed(json.dumps(header, separators=(",", ":")).encode()), raw[end:])
     with pytest.raises(InputError, match=words):
         open_checkpoint(path)
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "x/" * 3000, "a\0b", "\ud800", "loop"], ids=range(5))
+def test_a_recorded_path_that_no_file_can_have_is_only_not_found(tmp_path, name):
+    (tmp_path / "loop").symlink_to("loop")
+    record = Record(file_format.Origin(path=name, config=name), files={"config.json": "0", name: "0"})
+    write_model(tmp_path / "q.safetensors", {"weight": Entry(Held(normal(2, 32)), Scheme())}, record)
+    checkpoint = open_checkpoint(tmp_path / "q.safetensors")
+    assert checkpoint.config is None
+    with pytest.raises(InputError, match="--against"):
+        find_float(checkpoint)
