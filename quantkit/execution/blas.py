@@ -6,6 +6,7 @@ A threaded BLAS may split a sum, so it is held to one thread and our own threads
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,9 @@ _lock = threading.Lock()
 _limit = ExitStack()
 _users = 0
 _controller = functools.cache(ThreadpoolController)
+
+if hasattr(os, "register_at_fork"):  # A child would wait for ever on a lock that another thread held at the fork.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @contextmanager

@@ -57,7 +57,10 @@ def available_memory() -> int | None:
     for group in _groups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
-            bounds.append(int(limit[0]))
+            # Cached files count towards a group's use, but give way. What its processes hold does not.
+            stat = _words(group / "memory.stat")
+            held = next((int(stat[stat.index(key) + 1]) for key in ("anon", "total_rss") if key in stat), 0)
+            bounds.append(max(int(limit[0]) - held, 0))
     return min(bounds, default=None)
 
 

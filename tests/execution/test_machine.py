@@ -1,5 +1,7 @@
 import itertools
 import os
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -30,10 +32,20 @@ def test_cores_follow_the_affinity_mask_and_the_quota(tmp_path, monkeypatch, all
     assert available_cores() == resolve_threads(None) == cores
 
 
-def test_memory_follows_the_control_group(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("files", "free"),
+    [
+        ({"memory.max": "9000\n"}, 9000),
+        ({"memory.max": "9000\n", "memory.stat": "anon 4000\nfile 5000\n"}, 5000),
+        ({"memory/memory.limit_in_bytes": "9000", "memory/memory.stat": "cache 5000\nrss 1\ntotal_rss 4000\n"}, 5000),
+    ],
+)
+def test_memory_is_what_the_control_group_has_left(tmp_path, monkeypatch, files, free):
     monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
-    (tmp_path / "memory.max").write_text("12345678\n")
-    assert available_memory() <= 12345678
+    (tmp_path / "memory").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert available_memory() == free
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, True, 10**6])
@@ -54,3 +66,29 @@ def test_a_product_has_the_same_bits_on_any_number_of_threads():
     a, b = random.random((150, 400), np.float32), random.random((400, 1300), np.float32)
     np.testing.assert_array_equal(matmul(a, b, 1), matmul(a, b, 3))
     np.testing.assert_allclose(matmul(a, b, 3), a.astype(float) @ b, rtol=1e-5)
+
+
+FORKING = """
+import os, signal, threading, time
+import numpy as np
+from quantkit.execution import blas
+
+held = threading.Event()
+
+def hold():
+    with blas._lock:
+        held.set()
+        time.sleep(0.1)
+
+threading.Thread(target=hold).start()
+held.wait()
+if os.fork() == 0:
+    signal.alarm(10)
+    os._exit(int(blas.matmul(np.ones((1, 7)), np.ones((7, 1))).item()))
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_is_forked_while_another_thread_starts_a_product_can_multiply():
+    assert subprocess.run([sys.executable, "-P", "-c", FORKING], capture_output=True).returncode == 7
