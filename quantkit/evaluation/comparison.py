@@ -37,7 +37,9 @@ def batched(samples: Iterable[Sample], batch_size: int | None, device: str) -> I
     filled = 0
     for sample in samples:
         room = (BATCH_TOKENS if "input_ids" in sample.inputs else BATCH_VALUES)[device]
-        if batch and (len(batch) == batch_size if batch_size else filled + sample_size(sample) > room):
+        # A row of a few features grows as wide inside a model as a token does.
+        full = filled + sample_size(sample) > room or len(batch) == BATCH_TOKENS[device]
+        if batch and (len(batch) == batch_size if batch_size else full):
             yield batch
             batch, filled = [], 0
         batch.append(sample)

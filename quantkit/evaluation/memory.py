@@ -20,7 +20,8 @@ _LOGITS_BYTES = 40_000_000
 _SPARE_BYTES = 24_000_000  # the tokenizer's and the allocator's odds and ends
 _MOST_GROUP_BYTES = 2_000_000_000  # reading the weights again is already a small part of such a group's time
 # Between blocks, images and audio take at most about so many values for each value of the input.
-_STATE_GROWTH = {"image-classification": 8, "speech-ctc": 128, "tensors": 32}
+_STATE_GROWTH = {"pixel_values": 8, "input_values": 128}
+_ARRAY_GROWTH = 32  # in a model of which nothing more is known
 
 
 def _layers(module: nn.Module) -> list[nn.Weighted]:
@@ -45,7 +46,8 @@ def _loading_bytes(module: nn.Module) -> int:
 
 def _widths(network: Architecture) -> tuple[int, int]:
     """Values for each token, or for each value of the input: between blocks, and in all within one."""
-    if growth := _STATE_GROWTH.get(network.traits.task) if network.traits.inputs[0] != "input_ids" else None:
+    if (first := network.traits.inputs[0]) != "input_ids":
+        growth = _ARRAY_GROWTH if network.traits.task == "tensors" else _STATE_GROWTH.get(first, _ARRAY_GROWTH)
         return growth, 4 * growth
     blocks = [_layers(block) for block in network.blocks or [network]]
     width = max((min(layer.source.shape) for layers in blocks for layer in layers), default=1)

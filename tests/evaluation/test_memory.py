@@ -7,6 +7,7 @@ import quantkit
 from quantkit.base.units import parse_size
 from quantkit.data import Sample
 from quantkit.evaluation import memory
+from quantkit.evaluation.comparison import BATCH_TOKENS, batched
 from quantkit.evaluation.memory import MemoryPlan, plan_memory
 from support.reports import quantized_pair
 from support.tiny import write_model
@@ -38,6 +39,18 @@ def test_a_long_window_and_a_large_batch_need_more(tmp_path):
     model = quantized_pair(tmp_path)
     usual = least_memory(model)
     assert least_memory(model, window=1024) == least_memory(model, batch_size=2) > usual + 1_000_000
+
+
+@pytest.mark.parametrize(("kind", "bare"), [("vit", "ViTModel"), ("resnet", "ResNetModel")])
+def test_an_image_model_needs_no_more_without_its_classifier(tmp_path, kind, bare):
+    folders = write_model(kind, tmp_path / "whole"), write_model(kind, tmp_path / "bare", architectures=[bare])
+    whole, without = (memory.whole_bytes([quantkit.load(folder).network]) for folder in folders)
+    assert without <= whole < 100_000_000
+
+
+def test_a_batch_of_short_rows_does_not_grow_with_the_data():
+    rows = [Sample({"input": np.zeros(4, np.float32)})] * (2 * BATCH_TOKENS["cpu"] + 1)
+    assert list(map(len, batched(rows, None, "cpu"))) == [BATCH_TOKENS["cpu"]] * 2 + [1]
 
 
 def test_a_later_sample_that_the_limit_has_no_room_for_is_warned_of(tmp_path):
