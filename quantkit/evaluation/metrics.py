@@ -99,7 +99,7 @@ class Mean:
         if error is None:
             return Estimate(self.value)
         spread = self._residuals(2)
-        if spread <= 1e-8 * self.moments[2, 0]:  # too even for the higher moments to be more than rounding
+        if spread <= 1e-6 * self.moments[2, 0]:  # too even for the higher moments to be more than rounding
             skew, carriers = 0.0, float(self.units)
         else:
             skew = self._residuals(3) / spread**1.5

@@ -58,3 +58,10 @@ def test_capped_statistics_stay_capped():
         assert len(kept.entries) <= 11
     assert [entry["change"] for entry in largest.entries] == list(range(499, 491, -1))
     assert kept.values().tolist() == list(range(10))
+
+
+def test_units_that_nearly_agree_have_a_reliable_interval():
+    for seed in range(200):
+        change = Mean.of(1 + np.random.default_rng(seed).normal(size=4) * 1.5e-4).estimate(signed=True)
+        assert change.low < change.value < change.high < change.low + 0.01
+        assert change.reliable
