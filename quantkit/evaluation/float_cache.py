@@ -24,7 +24,7 @@ from quantkit.evaluation.runners import Runner
 _DEFAULT_SIZE = "2GB"
 _SUFFIX = ".qkfloat"
 _DIGEST_BYTES = 16
-_COMPUTING_PACKAGES = ("architectures", "nn", "backends")
+_COMPUTING_PACKAGES = ("architectures", "nn", "backends", "checkpoint", "quant", "execution")
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".txt", ".tsv")
 
 
