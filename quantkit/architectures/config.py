@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -87,12 +86,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None, positive: bool = False) -> float:
         value = _unquoted(self._needed(key, default))
-        if (
-            type(value) not in (int, float)
-            or not 0 <= value < 1e30
-            or math.isnan(value)
-            or (positive and value < 1e-30)
-        ):
+        if type(value) not in (int, float) or not (1e-30 if positive else 0) <= value < 1e30:
             raise InputError(f"{self.where}: {key!r} must be a positive number, not {brief(value)}.")
         return float(value)
 

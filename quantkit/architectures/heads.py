@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from quantkit import nn
@@ -9,7 +10,7 @@ from quantkit.architectures.base import Batch, UnknownArchitectureError
 from quantkit.architectures.config import Config
 from quantkit.architectures.weights import Weights
 from quantkit.backends import Backend, Tensor
-from quantkit.base.errors import InputError, brief
+from quantkit.base.errors import InputError, brief, warn
 
 
 class Readout(nn.Module):
@@ -30,7 +31,8 @@ def named_task(config: Config, tasks: Mapping[str, str]) -> str | None:
     """The task of the transformers class that the config names, by the end of that name. None if it names none."""
     classes = config.classes()
     for ending, task in tasks.items():
-        if any(name.endswith(ending) for name in classes):
+        # A class such as Qwen2ForRewardModel ends as a bare model does, but has a head.
+        if any(name.endswith(ending) and not re.search("For[A-Z]", name.removesuffix(ending)) for name in classes):
             return task
     if classes:
         raise UnknownArchitectureError(f"quantkit does not run the head of {brief(classes[0])}")
@@ -44,6 +46,11 @@ def classifier(
     labels = _labels(config)
     stored = weights.shape(f"{path}.weight")
     layer = weights.linear(path, len(labels) or (stored[0] if stored else 1), inputs, bias)
+    if layer.outputs > 1 and config.get("problem_type") == "regression":
+        warn(
+            f"{config.where}: this model gives {layer.outputs} scores by regression, and they are taken for the logits "
+            "of classes. So no figure shows a change that all of them share."
+        )
     return layer, labels or tuple(f"LABEL_{index}" for index in range(layer.outputs))
 
 

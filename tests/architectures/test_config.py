@@ -145,6 +145,7 @@ def test_a_config_that_leaves_tensors_out_is_warned_of(variant, name, changes):
         ("llama", {"model_type": ...}, "names no model_type"),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, "head of 'LlamaForTokenClassification'"),
         ("llama", {"architectures": ["LlamaModel"], "tie_word_embeddings": False}, "no head"),
+        ("qwen2", {"architectures": ["Qwen2ForRewardModel"]}, "head of 'Qwen2ForRewardModel'"),
         ("bert", {"architectures": ["BertForQuestionAnswering"]}, "head of 'BertForQuestionAnswering'"),
         ("bert", {"architectures": ["BertLMHeadModel"]}, "head of 'BertLMHeadModel'"),
         ("wav2vec2", {"architectures": ["Wav2Vec2ForXVector"]}, "head of 'Wav2Vec2ForXVector'"),
@@ -156,6 +157,11 @@ def test_other_families_and_heads_do_not_run_but_are_quantized(variant, tmp_path
         quantkit.load(folder := edit(variant(name), changes))
     with pytest.warns(QuantkitWarning, match=cause):
         assert (quantkit.quantize(folder, tmp_path / "out") / "quantized.safetensors").is_file()
+
+
+def test_several_scores_by_regression_are_warned_of(variant):
+    with pytest.warns(QuantkitWarning, match="scores by regression"):
+        quantkit.load(edit(variant("bert-classifier"), {"problem_type": "regression"}))
 
 
 def test_a_config_that_names_its_own_code_is_warned_of(variant):
