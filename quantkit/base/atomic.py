@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from quantkit.base.documents import read_json_object
-from quantkit.base.errors import InputError, QuantkitError
+from quantkit.base.errors import InputError, QuantkitError, is_full_disk
 
 LISTING = "quantkit.json"
 _WORKSPACE = ".quantkit-partial-"
@@ -112,6 +112,20 @@ def workspace(output: Path) -> Iterator[Path]:
         raise InputError(f"{output}: cannot be written ({error.strerror}). Choose another place.") from error
     except OSError as error:
         raise QuantkitError(f"{output}: not written ({error.strerror or error}). What was there is intact.") from error
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """Scratch space for a command that has no output to work beside."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+    except (OSError, QuantkitError) as error:
+        if not is_full_disk(error.__cause__ or error):
+            raise
+        raise QuantkitError(
+            f"{tempfile.gettempdir()}: no room for temporary files. Free some space, or set TMPDIR."
+        ) from error
 
 
 def clear_up(output: Path) -> None:

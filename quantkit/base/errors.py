@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import importlib
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -25,6 +26,10 @@ class QuantkitWarning(UserWarning):
     """Something that the user should know about a result that still stands."""
 
 
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def explain(error: Exception) -> tuple[str, int]:
     """A one-line message, and the exit status."""
     if isinstance(error, QuantkitError):
@@ -33,7 +38,8 @@ def explain(error: Exception) -> tuple[str, int]:
         return "Out of memory. Try --max-memory, or a smaller --batch-size.", OTHER_FAILURE
     if isinstance(error, OSError):
         where = f"{error.filename}: " if error.filename else ""
-        return f"{where}{error.strerror or error}.", BAD_INPUT if error.filename else OTHER_FAILURE
+        status = BAD_INPUT if error.filename and not is_full_disk(error) else OTHER_FAILURE
+        return f"{where}{error.strerror or error}.", status
     return f"{type(error).__name__}: {error} (a fault in quantkit; --debug shows where)", OTHER_FAILURE
 
 

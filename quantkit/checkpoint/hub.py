@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from quantkit.base.errors import InputError, QuantkitError
+from quantkit.base.errors import InputError, QuantkitError, is_full_disk
 from quantkit.checkpoint import sidecars
 
 _SMALL = [*sidecars.NAMES, "adapter_config.json", "quantkit.json", *(f"[0-9]*_*/{n}" for n in sidecars.MODULE_FILES)]
@@ -41,7 +41,8 @@ def download(repository: str, revision: str | None, weights: bool) -> Path:
             f"{repository}: no such file or folder, and the hub did not give a model of that id."
         ) from error
     except Exception as error:  # its HTTP client's own errors share no base class with it
-        raise QuantkitError(f"{repository}: the download failed ({error}). Run it again to resume.") from error
+        advice = "Free some space, or set HF_HOME." if is_full_disk(error) else "Run it again to resume."
+        raise QuantkitError(f"{repository}: the download failed ({error}). {advice}") from error
     if weights and not _has_weights(folder):
         raise InputError(f"{repository}: has no safetensors weights on the hub, and quantkit never loads pickles.")
     return folder

@@ -31,7 +31,7 @@ def _top(
     Start with `quantkit quantize MODEL`, and then `quantkit eval`.
     """
     if version or context.invoked_subcommand is None:
-        print(f"quantkit {__version__}" if version else context.get_help())
+        terminal.show(f"quantkit {__version__}" if version else context.get_help())
         raise typer.Exit(0 if version else BAD_INPUT)
 
 
@@ -63,7 +63,7 @@ def run(arguments: Sequence[str]) -> int:
         terminal.say("Interrupted.")
         return INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        terminal.drop_stdout()
         return OTHER_FAILURE
     except Exception as error:
         if "--debug" in arguments:

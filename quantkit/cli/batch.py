@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from quantkit.cli import flags, terminal
-from quantkit.cli.eval import Cache, Reports
+from quantkit.cli.eval import Cache, Reports, shown_if_unsaved
 
 
 @flags.with_voice
@@ -30,16 +30,18 @@ def command(
     """Quantize, measure and judge many models. Unchanged jobs are skipped, so a killed batch resumes."""
     from quantkit.workflows.batch import batch
 
-    result = batch(
-        jobs,
-        output,
-        report=report or (),
-        force=force,
-        keep_models=keep_models,
-        cache=cache,
-        **engine,
-    )
-    (terminal.show_json if as_json else _show)(result.to_dict())
+    show = terminal.show_json if as_json else _show
+    with shown_if_unsaved(show):
+        result = batch(
+            jobs,
+            output,
+            report=report or (),
+            force=force,
+            keep_models=keep_models,
+            cache=cache,
+            **engine,
+        )
+    show(result.to_dict())
     if result.status:
         raise Exit(result.status)
 

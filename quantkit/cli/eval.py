@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -42,22 +44,36 @@ def command(
     """Measure what quantizing cost, against the float model."""
     from quantkit.workflows.evaluate import evaluate
 
-    result = evaluate(
-        model,
-        against=against,
-        require=require or (),
-        baseline=baseline,
-        report=report or (),
-        batch_size=batch_size,
-        cache=cache,
-        float_precision=float_precision,
-        **data_options,
-        **naming,
-        **engine,
-    )
-    (terminal.show_json if as_json else show_report)(result.to_dict())
+    show = terminal.show_json if as_json else show_report
+    with shown_if_unsaved(show):
+        result = evaluate(
+            model,
+            against=against,
+            require=require or (),
+            baseline=baseline,
+            report=report or (),
+            batch_size=batch_size,
+            cache=cache,
+            float_precision=float_precision,
+            **data_options,
+            **naming,
+            **engine,
+        )
+    show(result.to_dict())
     if not result.passed:
         raise Exit(1)
+
+
+@contextmanager
+def shown_if_unsaved(show: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    """The figures reach stdout even where a full disk keeps them from a report file."""
+    from quantkit.report.files import UnsavedReportError
+
+    try:
+        yield
+    except UnsavedReportError as error:
+        show(error.document)
+        raise
 
 
 def show_report(report: dict[str, Any]) -> None:

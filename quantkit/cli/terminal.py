@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from quantkit.base import progress
-from quantkit.base.errors import QuantkitWarning
+from quantkit.base.errors import QuantkitError, QuantkitWarning
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -35,8 +35,27 @@ def say(message: str) -> None:
     print(harmless(message, one_line=True), file=sys.stderr, flush=True)
 
 
+@contextmanager
+def _showing() -> Iterator[None]:
+    """Around each write to stdout, which may be a closed pipe or a file on a full disk."""
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        if isinstance(error, BrokenPipeError):
+            raise
+        drop_stdout()
+        raise QuantkitError(f"The result could not be written to stdout ({error.strerror}).") from error
+
+
+def drop_stdout() -> None:
+    """Or Python would try its buffer again on the way out, and exit 120."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def show(text: str = "", end: str = "\n") -> None:
-    print(harmless(text), end=end, flush=True)
+    with _showing():
+        print(harmless(text), end=end)
 
 
 def show_line(text: str, colour: str | None = None) -> None:
@@ -50,7 +69,8 @@ def show_line(text: str, colour: str | None = None) -> None:
 
 
 def show_json(document: object) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    with _showing():
+        print(json.dumps(document, indent=2, allow_nan=False))
 
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
@@ -63,7 +83,8 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], left: i
     table, roomy = _table(heads, cells, left), console.options.update_width(_WIDEST)
     long_names = any(len(row[0]) > _LONG_NAME for row in cells)
     if not (live and long_names and console.measure(table, options=roomy).maximum > console.width):
-        return console.print(table)
+        with _showing():
+            return console.print(table)
     # Folded to fit a narrow terminal, a name could be neither read nor copied. So it gets a line of its own.
     rest = _table([head.replace(" ", "\n") for head in heads[1:]], [row[1:] for row in cells], left - 1)
     lines = ["  " + "".join(piece.text for piece in line) for line in console.render_lines(rest, roomy, pad=False)]

@@ -8,12 +8,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from quantkit.base import atomic
-from quantkit.base.errors import InputError, brief
+from quantkit.base.errors import InputError, QuantkitError, brief
 from quantkit.base.paths import user_path
 from quantkit.report import junit, markdown, page
 from quantkit.report.text import Document
 
 Paths = str | Path | Iterable[str | Path]
+
+
+class UnsavedReportError(QuantkitError):
+    """It carries the report, which may have taken hours to measure."""
+
+    document: Document
 
 
 def _json(document: Document) -> str:
@@ -60,4 +66,11 @@ def has_page(paths: Iterable[Path]) -> bool:
 
 def write_reports(document: Document, paths: Iterable[Path]) -> None:
     for path in paths:
-        atomic.write_text(path, _RENDERERS[path.suffix.lower()](document))
+        try:
+            atomic.write_text(path, _RENDERERS[path.suffix.lower()](document))
+        except InputError:
+            raise
+        except QuantkitError as error:
+            unsaved = UnsavedReportError(str(error))
+            unsaved.document = document
+            raise unsaved from error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from quantkit.architectures.generation import decode
 from quantkit.architectures.model import Model
 from quantkit.backends import Backend, get_backend
 from quantkit.backends.timing import TimedBackend
-from quantkit.base import progress
+from quantkit.base import atomic, progress
 from quantkit.base.errors import InputError, check_count
 from quantkit.checkpoint import open_checkpoint
 from quantkit.data import DataOptions, collate, open_samples
@@ -63,9 +62,9 @@ def bench(
     ):
         check_count(flag, 1 if count is None else count, high=2**20)
     model = the_quantized_model(model)
-    with tempfile.TemporaryDirectory(prefix="quantkit-bench-", ignore_cleanup_errors=True) as scratch:
+    with atomic.temporary_folder() as scratch:
         if against is None and (checkpoint := open_checkpoint(model, revision, config)).record is None:
-            name = Path(scratch, checkpoint.location.name)
+            name = scratch / checkpoint.location.name
             model = quantize(
                 model, name, preset=preset, revision=revision, config=config, architecture=architecture, threads=threads
             )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -82,8 +81,8 @@ def diagnose(
         sources = _standing_alone(built, quantized)
         executor, threads = stack.enter_context(spread(cluster, backend, threads))
         # Workers see the models' file system, and not this machine's temporary folder.
-        scratch = atomic.workspace(Path(model).resolve()) if executor else tempfile.TemporaryDirectory()
-        folder = Path(stack.enter_context(scratch))  # type: ignore[arg-type]
+        scratch = atomic.workspace(Path(model).resolve()) if executor else atomic.temporary_folder()
+        folder = stack.enter_context(scratch)
         workshop = calibrating.open_workshop(built, folder, backend, threads, max_memory, executor)
         usual = calibrating.probe_batches(network)
         shelf = calibrating.read_shelf(built, options, workshop.folder, usual, calibration=False)

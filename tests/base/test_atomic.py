@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import itertools
 import os
@@ -194,3 +195,10 @@ def test_the_input_is_refused_by_any_spelling(tmp_path):
     for output in (source, tmp_path / "ours", tmp_path / "link", tmp_path / "hard", tmp_path / "link" / ".." / "ours"):
         with pytest.raises(InputError, match="is the input"):
             atomic.check_output(output, [source], True, lambda path: True)
+
+
+@pytest.mark.parametrize("inner", [contextlib.nullcontext, atomic.staged_file])
+def test_a_full_temporary_folder_says_how_to_move_it(inner):
+    with pytest.raises(QuantkitError, match="TMPDIR"), atomic.temporary_folder() as folder, inner(folder / "file"):
+        raise OSError(errno.ENOSPC, "No space")
+    assert not folder.exists()

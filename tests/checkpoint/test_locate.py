@@ -1,10 +1,11 @@
+import errno
 import json
 import shutil
 
 import numpy as np
 import pytest
 
-from quantkit import InputError
+from quantkit import InputError, QuantkitError
 from quantkit.checkpoint import hub, locate, open_checkpoint
 from support.files import shard, write_tensors
 from support.tiny import write_model
@@ -124,3 +125,12 @@ def test_a_wrong_index_is_refused(model, place, words):
     index.write_text(json.dumps({"weight_map": {key: value for key, value in weight_map.items() if value}}))
     with pytest.raises(InputError, match=words):
         open_checkpoint(model)
+
+
+def test_a_download_onto_a_full_disk_says_how_to_move_the_cache(monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", full)
+    with pytest.raises(QuantkitError, match="HF_HOME"):
+        locate("org/name")

@@ -1,6 +1,8 @@
+import errno
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +49,8 @@ def test_bad_usage_is_one_line(cli, arguments, word):
     [
         (quantkit.InputError("bad file"), 2, "error: bad file"),
         (quantkit.QuantkitError("disk full"), 3, "error: disk full"),
+        (OSError(errno.ENOENT, "No such file", "in"), 2, "error: in: No such file."),
+        (OSError(errno.ENOSPC, "No space", "out"), 3, "error: out: No space."),
         (MemoryError(), 3, "--max-memory"),
         (ZeroDivisionError("oops"), 3, "--debug"),
         (KeyboardInterrupt(), 130, "Interrupted"),
@@ -70,3 +74,13 @@ def test_a_closed_pipe_gives_no_traceback():
     ended = subprocess.run(command, stdout=write, stderr=subprocess.PIPE, text=True, check=False)
     os.close(write)
     assert (ended.returncode, ended.stderr) == (3, "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("arguments", [["info"], ["info", "--json"], ["--version"]])
+def test_a_result_that_does_not_fit_on_the_disk_is_an_error(cli, monkeypatch, arguments):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:  # closing it flushes, as an exit does
+        patch.setattr(sys, "stdout", full)
+        outcome = cli(*arguments)
+    assert outcome.status == 3
+    assert "stdout (No space left on device)" in outcome.err

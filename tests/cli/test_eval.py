@@ -1,3 +1,4 @@
+import errno
 import json
 import re
 import shutil
@@ -188,3 +189,14 @@ def test_data_and_a_baseline_may_lie_under_a_tilde(cli, small, tmp_path, monkeyp
     command = ("eval", small, *QUICK, "--data=~/a.txt")
     assert cli(*command, "--report=~/r.json").status == cli(*command, "--baseline=~/r.json").status == 0
     assert cli(*command, "--baseline=~/r.json", "--report", "home/r.json").refused("reads it")
+
+
+def test_the_figures_are_shown_where_a_full_disk_refuses_the_report(cli, small, monkeypatch):
+    def full(path, data):
+        raise OSError(errno.ENOSPC, "No space")
+
+    expected = cli("eval", small, "--limit", 1, "--window", 32, "--json").json
+    monkeypatch.setattr("pathlib.Path.write_bytes", full)
+    outcome = cli("eval", small, "--limit", 1, "--window", 32, "--json", "--report", "report.md")
+    assert (outcome.status, outcome.json) == (3, expected)
+    assert "report.md: not written (No space)" in outcome.err
