@@ -68,4 +68,5 @@ def command(
     terminal.show(
         f"Wrote {path}: {count} tensors quantized, {format_size(written.nbytes)}, {bits_per_weight:.2f} bits a weight."
     )
-    terminal.show(f"See what it cost with: {command_line('quantkit', 'eval', path)}")
+    own = ["--architecture", naming["architecture"]] if naming["architecture"] else []  # no output records it
+    terminal.show(f"See what it cost with: {command_line('quantkit', 'eval', path, *own)}")

@@ -149,7 +149,7 @@ def search(
         bytes=nbytes,
         schemes=mixes.shares(confirmed.mix),
         metrics=confirmed.metrics | {"size_ratio": sizes["size_ratio"]},
-        checks=replace(confirmed, figures=confirmed.figures | sizes).checks(requirements),
+        checks=replace(confirmed, figures=confirmed.figures | sizes).checks(requirements, shelf.unit),
         frontier=[point | {"bytes": nbytes} if point["chosen"] else point for point in frontier],
         data={name: shelf.describe(samples) for name, samples in parts.items()},
         recipe=recipe.to_dict(),

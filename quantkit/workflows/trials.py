@@ -36,8 +36,8 @@ class Trial:
     figures: dict[str, Estimate]  # each model's own, as requirements name them
     units: int
 
-    def checks(self, requirements: Sequence[Requirement]) -> list[Check]:
-        judged = [gate.judge(requirement, self.figures | self.metrics, self.units) for requirement in requirements]
+    def checks(self, requirements: Sequence[Requirement], unit: str = "sample") -> list[Check]:
+        judged = [gate.judge(each, self.figures | self.metrics, self.units, unit) for each in requirements]
         return gate.finite_checks(self.metrics) + judged
 
     def passes(self, requirements: Sequence[Requirement]) -> bool:
