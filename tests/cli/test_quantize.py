@@ -184,8 +184,8 @@ def test_a_loud_output_of_a_transposed_matrix_has_the_only_large_scale(cli, tmp_
 def test_the_next_command_that_is_offered_runs_a_model_of_your_own(cli, tmp_path):
     write_tensors(tmp_path / "net.safetensors", {"a.weight": np.ones((4, 32), np.float32)})
     np.savez(tmp_path / "x.npz", np.ones((2, 32), np.float32))
-    (tmp_path / "one layer.py").write_text("def build(config, weights): return weights.linear('a', 4, 32, bias=False)")
-    offered = cli("quantize", "net.safetensors", "--architecture", "one layer.py:build").out.partition("quantkit eval")[
-        2
-    ]
-    assert cli("eval", *shlex.split(offered), "--data", "x.npz", "--json").json["task"] == "tensors"
+    (tmp_path / "one_layer.py").write_text("def build(config, weights): return weights.linear('a', 4, 32, bias=False)")
+    written = cli("quantize", "net.safetensors", "--architecture", "one_layer.py:build")
+    assert written.status == 0, written.err
+    measured = cli(*shlex.split(written.out.rpartition("quantkit ")[2]), "--data", "x.npz")
+    assert "(tensors)" in measured.out, measured.err
