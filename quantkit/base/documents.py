@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 LFS_POINTER = b"version https://git-lfs"
+# What word processors and web pages put in place of JSON's and TOML's own characters.
+_LOOKALIKES = {"\u00a0": "a no-break space", **dict.fromkeys("\u2018\u2019\u201c\u201d", "a curly quote")}
 
 
 def marked_encoding(head: bytes) -> str | None:
@@ -71,6 +74,16 @@ def _too_deep(where: object) -> InputError:
     return InputError(f"{where}: nested deeper than the limit of {limits.NESTING_DEPTH} levels.")
 
 
+def _lookalike(text: str | bytes, error: ValueError) -> str:
+    """A sentence with a leading space, where the parser stopped at a character that looks right."""
+    place = re.search(r"line (\d+),? column (\d+)", str(error))
+    if not (place and isinstance(text, str)):
+        return ""
+    line = "".join(text.split("\n", int(place[1]))[int(place[1]) - 1 :][:1])
+    found = _LOOKALIKES.get(line[int(place[2]) - 1 :][:1])
+    return f" There is {found} there: type a plain one." if found else ""
+
+
 def parse_json(text: str | bytes, where: object, **options: Any) -> Any:
     # Each list or object costs some 80 bytes once parsed, so their number is bounded before parsing.
     opened = text.count("[") + text.count("{") if isinstance(text, str) else text.count(b"[") + text.count(b"{")
@@ -83,7 +96,7 @@ def parse_json(text: str | bytes, where: object, **options: Any) -> Any:
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"{where}: not valid JSON ({error}).") from error
+        raise InputError(f"{where}: not valid JSON ({error}).{_lookalike(text, error)}") from error
     _check_depth(value, where)
     return value
 
@@ -111,6 +124,6 @@ def read_toml(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise _too_deep(path) from None
     except ValueError as error:
-        raise InputError(f"{path}: not valid TOML ({error}).") from error
+        raise InputError(f"{path}: not valid TOML ({error}).{_lookalike(text, error)}") from error
     _check_depth(value, path)
     return value

@@ -17,6 +17,7 @@ from quantkit.data.vocabularies import optional_json
 Message = dict[str, Any]
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 
 def parse_messages(value: object, where: str) -> list[Message]:

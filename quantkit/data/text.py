@@ -87,12 +87,17 @@ def _decoded(file: BinaryIO, path: Path, encoding: str | None) -> Iterator[str]:
 
 def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The file's text in pieces of bounded size, with no byte-order mark and with every line ending as a line feed."""
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    newlines, line = io.IncrementalNewlineDecoder(None, translate=True), 1
     with open_binary(path) as file:
         for index, text in enumerate(_decoded(file, path, encoding)):
-            if "\0" in text:
-                raise InputError(f"{path}: holds NUL bytes, so it is not text. If it is, give its --encoding.")
-            yield newlines.decode(text if index else text.lstrip("\ufeff"))
+            piece = newlines.decode(text if index else text.lstrip("\ufeff"))
+            before, nul, _ = piece.partition("\0")
+            line += before.count("\n")
+            if nul:
+                raise InputError(
+                    f"{path}, line {line}: holds NUL bytes, so it is not text. Remove them, or give its --encoding."
+                )
+            yield piece
     yield newlines.decode("", final=True)
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from quantkit.architectures.traits import Traits
 from quantkit.base.documents import parse_json
+from quantkit.base.errors import brief
 from quantkit.data import names
-from quantkit.data.chat import ChatTemplate, parse_messages
+from quantkit.data.chat import USUAL_ROLES, ChatTemplate, parse_messages
 from quantkit.data.columns import Columns, Layout, Record, as_text, declined
 from quantkit.data.folders import list_folder
 from quantkit.data.labels import Classes, counted, label_parser
@@ -73,9 +74,13 @@ def _open_conversations(layout: Layout, tokenizer: Tokenizer, traits: Traits, op
     template, window = ChatTemplate(tokenizer), choose_window(traits, options, _CONVERSATION_WINDOW)
 
     def read(tally: Tally) -> Generator[Sample, None, None]:
+        odd_role = None
         for record in layout.records(tally):
             value = parse_json(record.main, record.where) if isinstance(record.main, str) else record.main
             messages = parse_messages(value, record.where)
+            if odd_role is None and (roles := [m["role"] for m in messages if m["role"] not in USUAL_ROLES]):
+                odd_role = roles[0]
+                tally.warnings.append(f"{brief(odd_role)} is no usual role, so it is not scored ({record.where}).")
             if not any(message["role"] == "assistant" for message in messages[1:]):
                 tally.skipped["conversations with no reply by the assistant"] += 1
                 continue

@@ -23,6 +23,8 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, line_en
         (read_json_object, '{"a":' * 100 + "1" + "}" * 100, "nested deeper"),
         (read_json_object, "[" + "[]," * 1_000_000 + "[]]", "limit"),
         (read_json_object, "version https://git-lfs.github.com/spec/v1", "Git LFS"),
+        (read_json_object, '{\n"a": \u201cb\u201d}', "line 2.*a curly quote"),
+        (read_toml, "a = 1\nb =\u00a02", "line 2.*a no-break space"),
         (read_toml, "a =", "not valid TOML"),
         (read_toml, "a = " + "[" * 5000, "nested deeper"),
         (read_toml, "a." * 100_000 + "a = 1", "nested deeper"),
@@ -31,7 +33,7 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, line_en
     ids=lambda value: value[:12] if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, read, text, words):
-    (tmp_path / "settings").write_text(text)
+    (tmp_path / "settings").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=f"settings: .*{words}"):
         read(tmp_path / "settings")
 

@@ -173,3 +173,15 @@ def test_pieces_spell_the_text_though_characters_span_tokens(folders):
     tokenizer, text = load_tokenizer(folders["causal"]), "it is \u6a21\u578b \U0001f642\xe9 good"
     pieces = tokenizer.pieces(tokenizer.encode(text))
     assert ("".join(pieces), pieces[-1], len(pieces)) == (text, " good", len(tokenizer.encode(text)))
+
+
+def test_a_mistyped_role_is_not_passed_over_in_silence(read):
+    mistyped = [*MESSAGES[:-1], {"role": "asistant", "content": "Yes"}]
+    assert not read("causal", "a.jsonl", json.dumps({"messages": MESSAGES})).warnings
+    warnings = read("causal", "a.jsonl", "\n".join(json.dumps({"messages": m}) for m in (MESSAGES, mistyped))).warnings
+    assert "'asistant' is no usual role" in warnings and "line 2" in warnings
+
+
+def test_a_stray_nul_is_refused_by_its_line(read):
+    with pytest.raises(InputError, match="line 30001: holds NUL"):
+        read("causal", "a.txt", "one\r\n" * 30_000 + "two\0\n")
