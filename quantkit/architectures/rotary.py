@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,31 +12,66 @@ from quantkit.backends.specs import Rotary
 from quantkit.base.errors import InputError
 
 
+@dataclass(frozen=True)
+class Rope:
+    """What a config says of its rotation. Old configs have `rope_scaling`, new ones `rope_parameters`."""
+
+    config: Config
+    positions: int | None  # its max_position_embeddings
+
+    @property
+    def section(self) -> Config:
+        return self.config.section("rope_scaling" if self.config.get("rope_scaling") else "rope_parameters")
+
+    @property
+    def kind(self) -> str:
+        kinds = ("default", "linear", "dynamic", "llama3", "yarn")
+        kind = self.section.choice("rope_type", kinds, self.section.get("type", "default"))
+        return "default" if kind == "dynamic" else kind  # which begins past the trained positions, where we do not go
+
+    @property
+    def theta(self) -> float:
+        usual = self.config.section("rope_parameters").get("rope_theta", self.config.get("rope_theta", 10000.0))
+        return self.section.number("rope_theta", usual, positive=True)
+
+    @property
+    def trained(self) -> int:
+        """The positions before they were stretched."""
+        key = "original_max_position_embeddings"
+        return self.section.count(key, self.config.get(key, self.positions))
+
+    @property
+    def factor(self) -> float:
+        usual = self.positions / self.trained if self.kind == "yarn" and self.positions else None
+        return self.section.number("factor", usual, positive=True)
+
+    @property
+    def ramp(self) -> tuple[float, float, bool]:
+        """YaRN's: the turns at which stretching begins and is whole, and whether it does so at whole pairs."""
+        own = self.section
+        return own.number("beta_fast", 32) or 32, own.number("beta_slow", 1) or 1, own.flag("truncate", True)
+
+
 def rotary(config: Config, head_dim: int, positions: int) -> tuple[Rotary, int]:
-    """The rotation, and how many positions it serves. Old configs have `rope_scaling`, new ones `rope_parameters`."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    # "dynamic" scaling begins past the trained positions, where quantkit does not go.
-    kind = rope.choice("rope_type", ("default", "linear", "dynamic", "llama3", "yarn"), rope.get("type", "default"))
-    usual_theta = config.section("rope_parameters").get("rope_theta", config.get("rope_theta", 10000.0))
-    theta = rope.number("rope_theta", usual_theta, positive=True)
-    if rope.number("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1 or head_dim % 2 or theta <= 1:
-        raise InputError(f"{rope.where}: this family needs whole heads of an even size rotated, and a theta above 1.")
+    """The rotation, and how many positions it serves."""
+    rope = Rope(config, positions)
+    own, kind, theta = rope.section, rope.kind, rope.theta
+    if own.number("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1 or head_dim % 2 or theta <= 1:
+        raise InputError(f"{own.where}: this family needs whole heads of an even size rotated, and a theta above 1.")
     # The exponents and powers are rounded to float32, as the models were trained with them.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
-    if kind in ("default", "dynamic"):
+    if kind == "default":
         return Rotary(frequencies), positions
-    trained = rope.count("original_max_position_embeddings", config.get("original_max_position_embeddings", positions))
-    factor = rope.number("factor", positions / trained if kind == "yarn" else None, positive=True)
     stretched, gain = np.ones(len(frequencies)), 1.0
     if kind == "llama3":
-        stretched = _llama3_shares(rope, frequencies * trained / (2 * math.pi))
-    elif kind == "yarn":
-        stretched, gain = _yarn_shares(rope, head_dim, theta, trained), _yarn_gain(rope, factor)
-    frequencies = (frequencies * (1 - stretched + stretched / factor)).astype(np.float32)
-    return Rotary(frequencies, gain), positions if kind == "llama3" else max(
-        positions, int(min(trained * factor, 2**24))
-    )
+        stretched = _llama3_shares(own, frequencies * rope.trained / (2 * math.pi))
+    else:
+        positions = max(positions, int(min(rope.trained * rope.factor, 2**24)))
+    if kind == "yarn":
+        stretched, gain = _yarn_shares(rope, head_dim), _yarn_gain(own, rope.factor)
+    frequencies = (frequencies * (1 - stretched + stretched / rope.factor)).astype(np.float32)
+    return Rotary(frequencies, gain), positions
 
 
 def _llama3_shares(rope: Config, turns: np.ndarray) -> np.ndarray:
@@ -44,12 +80,13 @@ def _llama3_shares(rope: Config, turns: np.ndarray) -> np.ndarray:
     return 1 - np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
 
 
-def _yarn_shares(rope: Config, head_dim: int, theta: float, trained: int) -> np.ndarray:
+def _yarn_shares(rope: Rope, head_dim: int) -> np.ndarray:
     def pair_that_turns(times: float) -> float:
-        return head_dim * math.log(trained / (2 * math.pi * times)) / (2 * math.log(theta))
+        return head_dim * math.log(rope.trained / (2 * math.pi * times)) / (2 * math.log(rope.theta))
 
-    first, last = pair_that_turns(rope.number("beta_fast", 32) or 32), pair_that_turns(rope.number("beta_slow", 1) or 1)
-    if rope.flag("truncate", True):
+    fast, slow, whole_pairs = rope.ramp
+    first, last = pair_that_turns(fast), pair_that_turns(slow)
+    if whole_pairs:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)
     return np.clip((np.arange(head_dim // 2) - first) / (last - first or 0.001), 0, 1)

@@ -22,6 +22,11 @@ _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
+def unwrapped(name: str) -> str:
+    """A tensor's name without what torch's wrappers, such as DataParallel, put into it."""
+    return _WRAPPERS.sub("", name)
+
+
 class Weights:
     """Methods that take a `path` add ".weight" and ".bias" to it. A missing or misshapen tensor is refused."""
 
@@ -41,7 +46,7 @@ class Weights:
                 raise InputError(f"{self._where}: holds both {brief(other)} and {brief(name)}, which mean one tensor.")
 
     def _plain(self, name: str) -> str:
-        name = _WRAPPERS.sub("", name)
+        name = unwrapped(name)
         for prefix in self._prefixes:
             name = name.removeprefix(prefix)
         stem, dot, last = name.rpartition(".")

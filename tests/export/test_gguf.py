@@ -86,6 +86,14 @@ def test_settings_and_tokenizer(exported, tmp_path):
     assert {key: found[key] for key in expected} == expected
 
 
+@pytest.mark.parametrize("changes", [{}, {"factor": "4.0", "beta_fast": "32"}, {"factor": None, "truncate": None}])
+def test_yarn_is_exported_however_the_config_spells_it(exported, changes):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256} | changes
+    found = fields(exported("qwen2", {"rope_scaling": yarn}))
+    scaling = {key.rpartition(".")[2]: value for key, value in found.items() if ".rope.scaling." in key}
+    assert scaling == {"type": "yarn", "factor": 4, "original_context_length": 256}
+
+
 def test_a_sliding_window_cuts_the_context(exported):
     with pytest.warns(quantkit.QuantkitWarning, match="sliding window"):
         assert fields(exported("mistral"))["llama.context_length"] == 8

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.architectures.build import Built
+from quantkit.architectures.weights import unwrapped
 from quantkit.base import progress
 from quantkit.checkpoint.format import Quantized
 from quantkit.export.compressed.packing import pack_words, words_for
@@ -22,7 +23,6 @@ from quantkit.quant import QTensor, blocks
 
 _HEAD = "lm_head"
 _CANONICAL = re.compile(r"(?:^|\.)((?:layers\.\d+|embed_tokens|norm|lm_head)\..*)$")
-_WRAPPER = re.compile(r"\b(?:module|_orig_mod|_\w+_wrapped_module)\.")
 
 
 def write_compressed(built: Built, folder: Path) -> None:
@@ -48,7 +48,7 @@ def write_compressed(built: Built, folder: Path) -> None:
 
 def _module_name(stored: str) -> str:
     """Loaders match schemes to their own module names, which checkpoints may wrap or shorten."""
-    found = _CANONICAL.search(_WRAPPER.sub("", stored))
+    found = _CANONICAL.search(unwrapped(stored))
     return stored if not found else found[1] if found[1].startswith(_HEAD) else f"model.{found[1]}"
 
 

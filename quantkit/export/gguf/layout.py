@@ -13,6 +13,8 @@ from quantkit import nn
 from quantkit.architectures import Config
 from quantkit.architectures.build import Built
 from quantkit.architectures.llama import LlamaConfig
+from quantkit.architectures.rotary import Rope
+from quantkit.architectures.weights import unwrapped
 from quantkit.backends.specs import AttentionSpec
 from quantkit.base.errors import InputError, brief
 
@@ -30,6 +32,7 @@ _IN_BLOCK = {
     "ln_1": "attn_norm", "c_attn": "attn_qkv", "attn.c_proj": "attn_output",
     "ln_2": "ffn_norm", "c_fc": "ffn_up", "mlp.c_proj": "ffn_down",
 }  # fmt: skip
+_YARN_RAMP = (32, 1, True)  # the only one that llama.cpp takes from a file
 _BLOCK_NUMBER = re.compile(r"\b(?:layers|h)\.(\d+)\.")
 
 
@@ -45,7 +48,7 @@ class Layout:
         """A layer's name, less ".weight" or ".bias", from the stored name of its weight."""
         if module is self.built.network.head:
             return "output"
-        parts = [part for part in path.split(".")[:-1] if not part.endswith(("module", "_orig_mod"))]
+        parts = unwrapped(path).split(".")[:-1]
         if block := _BLOCK_NUMBER.search(".".join(parts)):
             return f"blk.{block[1]}.{_IN_BLOCK.get(parts[-1]) or _IN_BLOCK['.'.join(parts[-2:])]}"
         return _OUTER.get(parts[-1], "token_embd")  # a tied table may be stored under the head's name
@@ -113,24 +116,18 @@ def _llama(config: Config, architecture: str) -> dict[str, Any]:
 
 def _rotation(config: Config, architecture: str, spec: AttentionSpec) -> tuple[dict[str, Any], np.ndarray | None]:
     assert spec.rotary is not None
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    theta = rope.number(
-        "rope_theta", config.section("rope_parameters").get("rope_theta", config.get("rope_theta", 1e4))
-    )
-    settings: dict[str, Any] = {"rope.freq_base": theta}
-    if kind in ("default", "dynamic"):
+    rope = Rope(config, config.count("max_position_embeddings", 0, low=0) or None)
+    settings: dict[str, Any] = {"rope.freq_base": rope.theta}
+    if rope.kind == "default":
         return settings, None
-    positions = config.get("original_max_position_embeddings", config.get("max_position_embeddings"))
-    usual_ramp = (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1, rope.get("truncate", True)) == (32, 1, True)
     gain, factors = spec.rotary.gain, None
-    if kind == "linear" or (kind == "yarn" and usual_ramp and rope.get("factor", 0) >= 1):
-        settings |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.number("factor")}
-        if kind == "yarn":
-            settings["rope.scaling.original_context_length"] = rope.count("original_max_position_embeddings", positions)
-            gain /= 1 + 0.1 * math.log(rope.number("factor"))  # which llama.cpp applies by itself
+    if rope.kind == "linear" or (rope.kind == "yarn" and rope.ramp == _YARN_RAMP and rope.factor >= 1):
+        settings |= {"rope.scaling.type": rope.kind, "rope.scaling.factor": rope.factor}
+        if rope.kind == "yarn":
+            settings["rope.scaling.original_context_length"] = rope.trained
+            gain /= 1 + 0.1 * math.log(rope.factor)  # which llama.cpp applies by itself
     else:
-        _require(config, architecture == "llama", f"this {kind} rotary scaling")
-        plain = theta ** -(np.arange(0, spec.head_dim, 2) / spec.head_dim)
+        _require(config, architecture == "llama", f"this {rope.kind} rotary scaling")
+        plain = rope.theta ** -(np.arange(0, spec.head_dim, 2) / spec.head_dim)
         factors = (plain / spec.rotary.frequencies).astype(np.float32)
     return settings | ({} if math.isclose(gain, 1) else {"rope.scaling.attn_factor": gain}), factors
