@@ -12,6 +12,7 @@ import numpy as np
 
 from quantkit.architectures import Traits
 from quantkit.backends import Backend, Tensor
+from quantkit.base.errors import InputError
 from quantkit.data import Inputs, Sample, collate
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import Tally
@@ -25,9 +26,13 @@ class Outputs:
     tensors: list[Tensor]
     runner: Runner
 
-    def rows(self, ops: Backend) -> np.ndarray:
-        """On the host, where there is one small output for each input: [inputs, values]."""
+    def rows(self, ops: Backend, *counts: int) -> np.ndarray:
+        """On the host, where the output is small: [rows, values], with one of `counts` rows."""
         arrays = [ops.download(self.runner.logits(ops, tensor)) for tensor in self.tensors]
+        if (found := sum(map(len, arrays))) not in counts:
+            raise InputError(
+                f"The model gives {found:,} rows for {counts[0]:,} inputs. Its `finish` must give one for each."
+            )
         return np.concatenate([array.reshape(len(array), -1) for array in arrays]).astype(np.float64)
 
 

@@ -35,7 +35,7 @@ class Classification(Task):
     figures = ("accuracy", "spearman")
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Tally:
-        before, after = expected.rows(ops), actual.rows(ops)
+        before, after = expected.rows(ops, len(samples)), actual.rows(ops, len(samples))
         compared, labels = self._compare(before, after), [sample.label for sample in samples]
         tally = agreement_tally(compared, np.ones(len(samples), np.int64))
         tally["changed"] = Largest([self._entry(*row) for row in zip(samples, compared.kl, before, after, strict=True)])

@@ -31,8 +31,8 @@ class Embeddings(Task):
     figures = ("spearman",)
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Tally:
-        before, after = expected.rows(ops), actual.rows(ops)
         counts = np.array([1 + (sample.second is not None) for sample in samples])
+        before, after = expected.rows(ops, counts.sum()), actual.rows(ops, counts.sum())
         starts, distances = np.cumsum(counts) - counts, cosine_distances(before, after)
         both = np.stack([directions(before), directions(after)], axis=1)
         keys = [fingerprint(inputs) for sample in samples for inputs in (sample.inputs, sample.second) if inputs]

@@ -20,11 +20,10 @@ class Tensors(Task):
     metrics = ("relative_error", "sqnr_db", "cosine_distance")
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Tally:
-        before, after = expected.rows(ops), actual.rows(ops)
-        if len(before) != len(samples):  # a row for each token
-            starts = np.cumsum([len(sample.inputs[self.traits.inputs[0]]) for sample in samples])[:-1]
-        else:
-            starts = np.arange(1, len(samples))
+        # There is a row for each sample, or for each token.
+        ends = np.cumsum([len(np.atleast_1d(sample.inputs[self.traits.inputs[0]])) for sample in samples])
+        before, after = (side.rows(ops, len(samples), ends[-1]) for side in (expected, actual))
+        starts = np.arange(1, len(samples)) if len(before) == len(samples) else ends[:-1]
         pairs = zip(np.split(before, starts), np.split(after, starts), strict=True)
         rows = [(first.reshape(1, -1), second.reshape(1, -1)) for first, second in pairs]
         noise, signal = np.concatenate([powers(*row) for row in rows], axis=1)

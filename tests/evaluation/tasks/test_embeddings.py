@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from quantkit.base.errors import QuantkitWarning
+from quantkit.base.errors import InputError, QuantkitWarning
 from quantkit.evaluation.tasks import embeddings
 from quantkit.evaluation.tasks.correlation import spearman_change
 from support.scoring import rows, scores
@@ -77,3 +77,10 @@ def test_spearman_with_ties_matches_scipy():
     columns = np.round(np.random.default_rng(0).normal(size=(3, 500)) + np.linspace(0, 3, 500), 1)
     before, after, _ = spearman_change(columns)
     assert (before, after) == pytest.approx([spearmanr(columns[0], column)[0] for column in columns[1:]], abs=1e-12)
+
+
+@pytest.mark.parametrize("task", ["embeddings", "text-classification", "tensors"])
+def test_outputs_that_cannot_be_given_to_their_inputs_are_refused(task):
+    before, after = noisy((4, 3, 8), 0.1)
+    with pytest.raises(InputError, match="12 rows for 4 inputs"):
+        scores(task, rows([None] * 4), before, after)
