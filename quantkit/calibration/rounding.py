@@ -141,12 +141,12 @@ class _Rounder:
             return self.whole.pick((slice(None), None, None))
         split = blocks.split(values, block_shape)
         shape = split.shape[::2]
-        importance = None
-        if self.importance is not None and self.settings.calibration == "mse":
+        columns = xp.ascontiguousarray(split.reshape(np.prod(shape), -1).T)
+        grids, importance = scales.candidates(columns, self.settings, self.scheme), None
+        if self.importance is not None and len(grids.scales) > 1:
             importance = blocks.split(xp.broadcast_to(self.importance, values.shape), block_shape)
             importance = importance.reshape(np.prod(shape), -1).T
-        columns = xp.ascontiguousarray(split.reshape(np.prod(shape), -1).T)
-        grid = scales.best_grid(columns, self.settings, self.scheme, importance)
+        grid = scales.best_grid(columns, grids, self.scheme, importance)
         if self.headroom:
             widened = headroom.widened(to_device(grid.scales, "cpu"), to_device(values, "cpu"), -1)
             grid = scales.grid_for(xp.zeros_like(grid.scales), xp.asarray(widened) * np.float32(127), self.scheme)

@@ -1,4 +1,4 @@
-"""Scales for weights: from their extremes, from a percentile, or by trying several and keeping the best."""
+"""Scales for weights: those of the ranges that a method offers, and the best of them."""
 
 from __future__ import annotations
 
@@ -6,22 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.calibration.methods import method_of
 from quantkit.quant import Scheme, rounding
 from quantkit.quant.arrays import Array, namespace
 from quantkit.quant.settings import Settings
 
-SHORT_BLOCK = 128
 _SEARCH_ELEMENTS = 1 << 15  # with their temporaries, these stay in a core's second-level cache
 _LEAST_F16, _MOST_F16 = 2.0**-24, 65504.0
-
-# What the MinMax range is multiplied by, for (bits, whether the block is short). A long row gains from clipping. A
-# short block gains by luck, as its few values lie nearer to one grid than to another, so wider ranges are tried too.
-_FACTORS = {
-    (8, True): (1.0, 1.006, 1.012, 1.018, 0.995),
-    (4, True): (1.0, 0.96, 1.04, 0.92, 1.08, 0.88, 1.12, 0.84),
-    (8, False): tuple(np.linspace(1, 0.72, 8)),
-    (4, False): tuple(np.geomspace(1, 0.3, 16)),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,33 +42,17 @@ def _as_f16(scales: Array) -> Array:
 
 
 def candidates(blocks: Array, settings: Settings, scheme: Scheme) -> Grid:
-    """The [candidates, count] grids to try on `blocks`, which is [extent, count]. Only "mse" has more than one."""
+    """The [candidates, count] grids to try on `blocks`, which is [extent, count]."""
     xp = namespace(blocks)
     low, high = xp.minimum(blocks.min(axis=0), 0), xp.maximum(blocks.max(axis=0), 0)
-    if settings.calibration == "percentile":
-        low, high = _percentile(blocks, low, high, settings.percentile, scheme)
-    factors = _FACTORS[scheme.bits, len(blocks) <= SHORT_BLOCK] if settings.calibration == "mse" else (1.0,)
-    column = xp.asarray(factors, dtype=np.float32)[:, None]
+    lows, highs = method_of(settings).for_blocks(blocks, low, high, settings, scheme)
     with np.errstate(over="ignore", under="ignore"):
-        return grid_for(xp.nan_to_num(low * column), xp.nan_to_num(high * column), scheme)
+        return grid_for(xp.nan_to_num(lows), xp.nan_to_num(highs), scheme)
 
 
-def _percentile(blocks: Array, low: Array, high: Array, percentile: float, scheme: Scheme) -> tuple[Array, Array]:
-    xp = namespace(blocks)
-    if scheme.affine:
-        floor, ceiling = xp.percentile(blocks, [100 - percentile, percentile], axis=0).astype(np.float32)
-    else:
-        ceiling = xp.percentile(abs(blocks), percentile, axis=0).astype(np.float32)
-        floor = -ceiling
-    floor, ceiling = xp.clip(floor, low, 0), xp.clip(ceiling, 0, high)
-    sparse = floor == ceiling  # the percentile would erase all that the block holds
-    return xp.where(sparse, low, floor), xp.where(sparse, high, ceiling)
-
-
-def best_grid(blocks: Array, settings: Settings, scheme: Scheme, importance: Array | None = None) -> Grid:
+def best_grid(blocks: Array, grids: Grid, scheme: Scheme, importance: Array | None = None) -> Grid:
     """For each column of `blocks`, the candidate with the least squared error, weighted by `importance`."""
     xp = namespace(blocks)
-    grids = candidates(blocks, settings, scheme)
     if len(grids.scales) == 1:
         return grids.pick(0)
     errors = xp.empty(grids.scales.shape, np.float32)

@@ -10,7 +10,7 @@ from quantkit.quant.inputs import ACTIVATIONS, ROTATION_SIZES, InputPlan, Rotate
 from quantkit.quant.roles import TensorInfo
 from quantkit.quant.scheme import Scheme
 
-CALIBRATIONS = ("minmax", "percentile", "mse")
+CALIBRATIONS = ("minmax", "percentile", "mse")  # each is a file in calibration/methods/
 _RUN_ROLES = ("linear", "conv", "head")
 _FEWEST_SMOOTHED = 8  # inputs; an image's colours are alike already
 _LEAST_ROTATION = 8  # shorter runs spread an outlier too little to pay for their time

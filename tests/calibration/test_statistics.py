@@ -9,7 +9,7 @@ from quantkit.calibration.ranges import choose_range, static_plan
 from quantkit.calibration.smoothing import from_steps, smoothing, to_steps
 from quantkit.calibration.statistics import Histogram, Moments
 from quantkit.quant import InputPlan
-from quantkit.quant.settings import Settings
+from quantkit.quant.settings import CALIBRATIONS, Settings
 
 TAILED = np.random.default_rng(0).laplace(size=200_000).astype(np.float32)
 
@@ -21,7 +21,7 @@ def merged(parts):
     return first
 
 
-@pytest.mark.parametrize("calibration", ["minmax", "percentile", "mse"])
+@pytest.mark.parametrize("calibration", CALIBRATIONS)
 def test_a_range_does_not_depend_on_how_the_values_came(calibration):
     parts, settings = np.split(TAILED, [5, 4000, 4007]), Settings(calibration=calibration)
     ranges = {choose_range(merged(order), settings, Scheme("tensor")) for order in (parts, parts[::-1], [TAILED])}
