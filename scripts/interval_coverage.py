@@ -21,9 +21,10 @@ from quantkit.backends import get_backend
 from quantkit.data import DataOptions, open_samples
 from quantkit.evaluation.comparison import Scorer
 from quantkit.evaluation.intervals import Estimate
-from quantkit.evaluation.metrics import Largest, Tally, merge_into
+from quantkit.evaluation.metrics import Largest, Tally
 from quantkit.evaluation.runners import NetworkRunner
 from quantkit.evaluation.tasks import Task, task_for
+from quantkit.execution import merge_into
 from quantkit.workflows.subjects import open_pair
 
 _LEAST_HONEST = 0.9

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,11 +17,10 @@ from quantkit.calibration.batches import load_inputs
 from quantkit.calibration.stages import run_stage
 from quantkit.calibration.statistics import Histogram, Moments
 from quantkit.calibration.workshop import Engine, Workshop
+from quantkit.execution import merge_into
 from quantkit.quant import InputPlan
 
 Group = tuple[str, ...]  # the weights of the layers that share an input
-Key = TypeVar("Key")
-Sums = TypeVar("Sums", Moments, Histogram)
 
 
 @dataclass(frozen=True)
@@ -40,15 +38,8 @@ class Gathered:
     histograms: dict[tuple[Group, InputPlan], Histogram] = field(default_factory=dict)
 
     def merge(self, other: Gathered) -> None:
-        for group, moments in other.moments.items():
-            _add(self.moments, group, moments)
-        for key, histogram in other.histograms.items():
-            _add(self.histograms, key, histogram)
-
-
-def _add(totals: dict[Key, Sums], key: Key, sums: Sums) -> None:
-    if totals.setdefault(key, sums) is not sums:
-        totals[key].merge(sums)
+        merge_into(self.moments, other.moments)
+        merge_into(self.histograms, other.histograms)
 
 
 @dataclass(frozen=True)
@@ -78,9 +69,9 @@ def _gather(work: _Pass, file: Path) -> Gathered:
         with np.errstate(all="ignore"):
             if not wanted.squares.isdisjoint(group):
                 products = not wanted.products.isdisjoint(group)
-                _add(found.moments, group, Moments.of(x, layers[0], products, ops.threads))
+                merge_into(found.moments, {group: Moments.of(x, layers[0], products, ops.threads)})
             for plan in {plan for name in group for plan in wanted.histograms.get(name, ())}:
-                _add(found.histograms, (group, plan), Histogram.of(plan.on_inputs(x)))
+                merge_into(found.histograms, {(group, plan): Histogram.of(plan.on_inputs(x))})
 
     batch = work.network.prepare(ops, load_inputs(file))
     with nn.observe(observer):

@@ -18,6 +18,7 @@ from quantkit.calibration.batches import load_inputs
 from quantkit.calibration.stages import run_stage, stage_count, weighted_layers
 from quantkit.calibration.statistics import evening
 from quantkit.calibration.workshop import Engine, Workshop
+from quantkit.execution import merge_into
 from quantkit.quant import InputPlan
 from quantkit.quant.arrays import namespace
 from quantkit.quant.matrices import Weight
@@ -88,19 +89,13 @@ def measure_noise(
     found: dict[str, Noise] = {}
     with progress.track("Measuring each layer's noise", len(batches)) as advance:
         for part in workshop.executor.map(partial(_on_batch, network, variants, workshop.engine), batches):
-            _merge(found, part)
+            merge_into(found, part)
             advance(1)
     for table in weighted_layers(network):
         if isinstance(table, nn.Embedding) and table.path in variants and table.path not in found:
             ids = ops.upload(_spread_rows(*table.source.shape))
             found[table.path] = _noise(ops, table, variants[table.path], ids, None)
     return found
-
-
-def _merge(totals: dict[str, Noise], part: Mapping[str, Noise]) -> None:
-    for name, noise in part.items():
-        if totals.setdefault(name, noise) is not noise:
-            totals[name].merge(noise)
 
 
 def _spread_rows(rows: int, width: int) -> np.ndarray:
@@ -119,7 +114,7 @@ def _on_batch(network: Architecture, variants: Variants, engine: Engine, file: P
         while seen:
             layer, inputs = seen.pop()
             if layer.path in variants:
-                _merge(found, {layer.path: _on_inputs(ops, layer, variants[layer.path], inputs)})
+                merge_into(found, {layer.path: _on_inputs(ops, layer, variants[layer.path], inputs)})
     return found
 
 

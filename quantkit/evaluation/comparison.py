@@ -12,10 +12,10 @@ from quantkit.backends import Backend, Tensor, get_backend
 from quantkit.base import progress
 from quantkit.base.errors import InputError, check_count
 from quantkit.data import Sample
-from quantkit.evaluation.metrics import Count, Tally, merge_into
+from quantkit.evaluation.metrics import Count, Tally
 from quantkit.evaluation.runners import Runner
 from quantkit.evaluation.tasks.base import Outputs, Task
-from quantkit.execution import Executor, Inline
+from quantkit.execution import Executor, Inline, merge_into
 from quantkit.quant.arrays import namespace
 
 # The size of a batch where the user gives none: enough rows for full speed, and few enough to stay in the caches.

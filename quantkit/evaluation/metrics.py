@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any
 
 import numpy as np
 
@@ -18,20 +18,8 @@ _LEAST_SKEW = 1.0
 _ORDERS = np.arange(5)
 
 
-class Mergeable(Protocol):
-    def merge(self, later: Self) -> None: ...
-
-
 Tally = dict[str, Any]
-"""Mergeable statistics by name."""
-
-
-def merge_into(total: Tally, later: Tally) -> None:
-    for name, statistic in later.items():
-        if name in total:
-            total[name].merge(statistic)
-        else:
-            total[name] = statistic
+"""Statistics by name, for `merge_into`."""
 
 
 @dataclass

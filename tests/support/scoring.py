@@ -8,9 +8,9 @@ import numpy as np
 from quantkit.architectures import Traits
 from quantkit.backends import get_backend
 from quantkit.data import Sample
-from quantkit.evaluation.metrics import merge_into
 from quantkit.evaluation.tasks import task_for
 from quantkit.evaluation.tasks.base import Outputs
+from quantkit.execution import merge_into
 
 
 class _Headless:

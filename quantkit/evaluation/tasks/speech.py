@@ -17,10 +17,11 @@ from quantkit.base.errors import warn
 from quantkit.data import Inputs, Sample, collate
 from quantkit.data.alphabet import Alphabet
 from quantkit.evaluation.intervals import Estimate
-from quantkit.evaluation.metrics import Largest, Mean, Tally, merge_into
+from quantkit.evaluation.metrics import Largest, Mean, Tally
 from quantkit.evaluation.tasks import shown
 from quantkit.evaluation.tasks.base import Outputs, Scores, Task
 from quantkit.evaluation.tasks.logits import agreement_metrics, agreement_tally, compare_on_host, kl_spread
+from quantkit.execution import merge_into
 
 _FEWEST_CLIPS = 20  # for an interval on the word error rate, since one clip can change many words
 

@@ -1,0 +1,23 @@
+"""Adding up what work units found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol, Self, TypeVar
+
+
+class Mergeable(Protocol):
+    def merge(self, later: Self) -> None: ...
+
+
+Key = TypeVar("Key")
+Sums = TypeVar("Sums", bound=Mergeable)
+
+
+def merge_into(total: dict[Key, Sums], later: Mapping[Key, Sums]) -> None:
+    """`total` takes over the entries that it lacks, and changes them in later merges."""
+    for key, sums in later.items():
+        if key in total:
+            total[key].merge(sums)
+        else:
+            total[key] = sums
