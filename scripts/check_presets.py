@@ -15,7 +15,7 @@ import warnings
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from validate_models import DATA, ROOT
+from validate_models import DATA, ROOT, task_of
 
 import quantkit
 from quantkit.workflows.jobs import read_jobs
@@ -25,8 +25,7 @@ def measure(hub_id: str, preset: str, arguments: argparse.Namespace) -> tuple[fl
     """The main error, and the size."""
     with tempfile.TemporaryDirectory() as scratch:
         small = quantkit.quantize(hub_id, Path(scratch, preset), preset=preset, threads=arguments.threads)
-        traits = quantkit.load(small).network.traits
-        _, file, options = DATA["reranking" if len(traits.labels) == 1 else traits.task]
+        _, file, options = DATA[task_of(small)]
         if arguments.limit:
             options = options | {"limit": arguments.limit}
         report = quantkit.evaluate(small, data=arguments.data / file, threads=arguments.threads, **options)

@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import quantkit
+from quantkit.architectures.build import build
+from quantkit.checkpoint import open_checkpoint
 from quantkit.workflows.jobs import read_jobs
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -45,11 +47,16 @@ def first_listed(table: Path) -> Path:
     return table.parent / table.read_text(encoding="utf-8").splitlines()[1].split(",")[0]
 
 
+def task_of(model: Path) -> str:
+    """Its key in DATA. No matrix is read for this."""
+    traits = build(open_checkpoint(model)).network.traits
+    return "reranking" if len(traits.labels) == 1 else traits.task
+
+
 def measure(hub_id: str, data: Path, threads: int | None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         small = quantkit.quantize(hub_id, Path(scratch, "int8"), threads=threads)
-        traits = quantkit.load(small).network.traits
-        task = "reranking" if len(traits.labels) == 1 else traits.task
+        task = task_of(small)
         _, file, options = DATA[task]
         report = quantkit.evaluate(small, data=data / file, threads=threads, **options).to_dict()
     media = (first_listed(data / DATA[name][1]) for name in ("image-classification", "speech-ctc"))
