@@ -105,6 +105,7 @@ def test_bad_usage_is_refused_and_writes_nothing(cli, llama, tmp_path, flags, wo
 def test_a_quantized_model_is_not_rounded_again(cli, llama):
     cli("quantize", llama)
     cli("quantize", "tiny-int8").refused("already quantized")
+    cli("eval", "tiny-int8", "--against", "tiny-int8").refused("already quantized")
 
 
 @pytest.mark.parametrize("kind", ["llama", "resnet"])

@@ -106,6 +106,7 @@ def check_images(folder, scratch):
     exif[0x0112] = 8
     Image.fromarray((np.indices((333, 500)).sum(axis=0) % 2 * 255).astype(np.uint8)).save(scratch / "checks.png")
     Image.merge("RGBA", [*photo.split(), photo.convert("L")]).save(scratch / "alpha.png")
+    photo.convert("L").save(scratch / "grey.png")
     photo.convert("CMYK").save(scratch / "cmyk.jpg")
     photo.convert("P").save(scratch / "palette.png", transparency=0)
     photo.save(scratch / "turned.jpg", exif=exif)
