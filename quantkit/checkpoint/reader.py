@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +48,14 @@ class Checkpoint:
         real = (t for t in self.tensors.values() if isinstance(t, Quantized) or t.dtype in FLOAT_DTYPES)
         return sum(math.prod(tensor.shape) for tensor in real)
 
+    def distinct_weight_count(self, copies: Iterable[str]) -> int:
+        """Less those of tied `copies`, which a quantized model stores once."""
+        return self.weight_count - sum(math.prod(self.tensors[name].shape) for name in copies)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / max(self.weight_count, 1)
+
     def with_folder(self, folder: Path | None) -> Checkpoint:
         return replace(self, location=replace(self.location, folder=folder))
 
@@ -88,6 +97,12 @@ class Checkpoint:
         present = sidecars.sidecars(folder)
         recorded = self.record.files.items()
         return next((n for n, known in recorded if n not in present or sidecars.checksum(folder / n) != known), None)
+
+    def verify_sidecars(self) -> None:
+        if changed := self.changed_sidecar():
+            raise InputError(
+                f"{self.location.folder}: {changed} is missing, damaged or edited. Restore it, or quantize again."
+            )
 
     def _read_checksums(self, threads: int) -> dict[str, str]:
         found = {}

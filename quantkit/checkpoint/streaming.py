@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from quantkit.base.errors import InputError, brief
+from quantkit.base.words import counted
 from quantkit.checkpoint.container import Slot, SlotWriter
 from quantkit.checkpoint.format import Description
 from quantkit.checkpoint.stored import Stored
@@ -161,7 +162,5 @@ class _Rounding:
         with np.errstate(over="ignore"):
             count = sum(count_non_finite(self._read(box)) for box in self.boxes)
         where = f"{self.source.file}: " if isinstance(self.source, Stored) else ""
-        fault = (
-            f"has {count:,} NaN or infinite value{'s' * (count != 1)}" if count else "overflows when it is transformed"
-        )
+        fault = f"has {counted(count, 'NaN or infinite value')}" if count else "overflows when it is transformed"
         raise InputError(f"{where}{brief(self.name)} {fault}. Mend the model, or --exclude this tensor.")

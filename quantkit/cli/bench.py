@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from quantkit.base.words import counted
 from quantkit.cli import flags, terminal
 
 
@@ -48,7 +49,7 @@ def command(
         terminal.show_json(found)
         return
     ran = found["environment"]
-    threads_used = f"{ran['threads']} thread{'s' * (ran['threads'] != 1)}"
+    threads_used = counted(ran["threads"], "thread")
     terminal.show(f"{found['model']} on the {ran['backend']} backend ({ran['kernels']}, {threads_used})\n")
     rows = [
         (one["name"], one["unit"], f"{one['float']:,.1f}", f"{one['quantized']:,.1f}", f"{one['speedup']:.2f}x")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from quantkit.base.words import counted
 from quantkit.cli import flags, terminal
 from quantkit.cli.data_flags import with_data_flags
 
@@ -43,29 +44,27 @@ def command(
 
 
 def _show(found: dict[str, Any], top: int) -> None:
-    from quantkit.report.text import counted, figure
+    from quantkit.report.text import figure
 
     data, layers, measure = found["data"], found["layers"], found["measure"]
     name = "the built-in sample" if data["builtin"] else data["name"]
-    _line(f"{found['model']} ({found['task']}) on {name}: {counted(data['units'], data['unit'])}")
-    _line(
+    terminal.show_line(f"{found['model']} ({found['task']}) on {name}: {counted(data['units'], data['unit'])}")
+    terminal.show_line(
         f"The model's {measure} is {figure(measure, found['error'])}: {found['weights_share']:.0%} from weights, "
         f"and {found['activations_share']:.0%} from their inputs."
     )
-    _line(f"Quantized one at a time, the layers' errors sum to {figure(measure, found['sum_of_layers'])}.")
+    terminal.show_line(f"Quantized one at a time, the layers' errors sum to {figure(measure, found['sum_of_layers'])}.")
     terminal.show()
     terminal.show_table(_COLUMNS, map(_row, layers[: top or None]), left=2)
     if rest := layers[top or len(layers) :]:
-        _line(f"The other {len(rest)} carry {sum(layer['share'] for layer in rest):.0%}. --top 0 lists them.")
+        terminal.show_line(
+            f"The other {len(rest)} carry {sum(layer['share'] for layer in rest):.0%}. --top 0 lists them."
+        )
     terminal.show("\ndB is signal to noise at the layer's output. A peak is the largest value over the typical one.")
     terminal.show("\nWhat to try next:")
     for suggestion in found["suggestions"]:
-        _line(f"- {suggestion['why']}")
-        _line(f"    {suggestion['command']}")
-
-
-def _line(text: str) -> None:
-    terminal.show(terminal.harmless(text, one_line=True))
+        terminal.show_line(f"- {suggestion['why']}")
+        terminal.show_line(f"    {suggestion['command']}")
 
 
 def _row(layer: dict[str, Any]) -> list[str]:

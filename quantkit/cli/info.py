@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from quantkit.base.words import counted
 from quantkit.cli import flags, terminal
 
 
@@ -14,9 +15,8 @@ def command(as_json: flags.Json = False) -> None:
     if as_json:
         terminal.show_json(found)
         return
-    terminal.show(
-        f"quantkit {found['version']}, format version {found['format_version']}, {found['threads']} threads\n"
-    )
+    threads = counted(found["threads"], "thread")
+    terminal.show(f"quantkit {found['version']}, format version {found['format_version']}, {threads}\n")
     rows = [
         (
             name + " (default)" * (name == found["default_backend"]),

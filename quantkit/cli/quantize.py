@@ -59,7 +59,7 @@ def command(
     written = open_checkpoint(path)
     assert written.record is not None
     count = sum(tensor.scheme is not None for tensor in written.tensors.values())
-    bits_per_weight = 8 * written.nbytes / written.weight_count
+    bits_per_weight = written.bits_per_weight
     calibration = written.record.notes.get("calibration")
     if as_json:
         facts = {"bytes": written.nbytes, "bits_per_weight": bits_per_weight, "quantized_tensors": count}

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from quantkit.base.units import format_size
+from quantkit.base.words import counted
 from quantkit.cli import flags, recipe_flags, terminal
 from quantkit.cli.data_flags import with_data_flags
 
@@ -55,9 +56,9 @@ def command(
 def _show(found: dict[str, Any]) -> None:
     from quantkit.report import text
 
-    def counted(part: str) -> str:
+    def amount(part: str) -> str:
         data = found["data"][part]
-        return text.counted(data["units"], data["unit"])
+        return counted(data["units"], data["unit"])
 
     checks = found["gate"]["checks"]
     shown = [name for index, name in enumerate(found["metrics"]) if not index or name in [c["metric"] for c in checks]]
@@ -71,11 +72,9 @@ def _show(found: dict[str, Any]) -> None:
         ]
         for point in found["frontier"]
     ]
-    terminal.show(
-        f"Size against error, calibrated on {counted('calibration')} and tried on {counted('tuning')} more:\n"
-    )
+    terminal.show(f"Size against error, calibrated on {amount('calibration')} and tried on {amount('tuning')} more:\n")
     terminal.show_table(("", "weights", "size", *shown), rows, left=2)
-    terminal.show(f"\nThe chosen mix on {counted('confirmation')} that neither calibration nor the search saw:\n")
+    terminal.show(f"\nThe chosen mix on {amount('confirmation')} that neither calibration nor the search saw:\n")
     terminal.show_table(("metric", "value", "95% interval"), text.metric_rows(found | {"baseline": None}))
     terminal.show()
     for check in checks:

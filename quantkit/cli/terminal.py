@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-import re
 import sys
 import threading
 import time
@@ -16,23 +15,17 @@ from typing import TYPE_CHECKING, Any
 
 from quantkit.base import progress
 from quantkit.base.errors import QuantkitError, QuantkitWarning
+from quantkit.base.words import visible, visible_line
 
 if TYPE_CHECKING:
     from rich.table import Table
 
-# Control characters, and those that reorder text: from a user's file, they could redraw the screen.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FIRST_LINE_SECONDS, _LINE_SECONDS, _SILENT_SECONDS = 3.0, 15.0, 60.0
 _WIDEST, _LONG_NAME = 400, 24  # in characters
 
 
-def harmless(text: str, one_line: bool = False) -> str:
-    text = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
-    return text.replace("\n", "\\n").replace("\t", "\\t") if one_line else text
-
-
 def say(message: str) -> None:
-    print(harmless(message, one_line=True), file=sys.stderr, flush=True)
+    print(visible_line(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -55,17 +48,17 @@ def drop_stdout() -> None:
 
 def show(text: str = "", end: str = "\n") -> None:
     with _showing():
-        print(harmless(text), end=end)
+        print(visible(text), end=end)
 
 
 def show_line(text: str, colour: str | None = None) -> None:
     """One line, whatever `text` holds. Only a terminal gets the colour."""
     if colour is None or not sys.stdout.isatty():
-        return show(harmless(text, one_line=True))
+        return show(visible_line(text))
     from rich.console import Console
     from rich.text import Text
 
-    return Console(highlight=False).print(Text(harmless(text, one_line=True), colour), soft_wrap=True)
+    return Console(highlight=False).print(Text(visible_line(text), colour), soft_wrap=True)
 
 
 def show_json(document: object) -> None:
@@ -79,7 +72,7 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], left: i
 
     live = sys.stdout.isatty()
     console = Console(force_terminal=live, width=None if live else _WIDEST, highlight=False)
-    heads, *cells = ([harmless(str(cell), one_line=True) for cell in row] for row in (columns, *rows))
+    heads, *cells = ([visible_line(cell) for cell in row] for row in (columns, *rows))
     table, roomy = _table(heads, cells, left), console.options.update_width(_WIDEST)
     long_names = any(len(row[0]) > _LONG_NAME for row in cells)
     if not (live and long_names and console.measure(table, options=roomy).maximum > console.width):
@@ -184,7 +177,7 @@ class _Bars(_Lines):
             )
             self._display.start()
         display = self._display
-        task = display.add_task(harmless(label, one_line=True), total=total)
+        task = display.add_task(visible_line(label), total=total)
         try:
             yield lambda amount: display.advance(task, amount)
         finally:

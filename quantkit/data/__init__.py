@@ -1,12 +1,13 @@
 """Users' text, tables, images and audio, turned into model inputs."""
 
 from quantkit.data.opening import open_samples
-from quantkit.data.options import DataOptions
+from quantkit.data.options import DATA_KEYS, DataOptions
 from quantkit.data.samples import Inputs, Sample, Samples, collate
 from quantkit.data.single import prompt_tokens, single_input
 from quantkit.data.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
+    "DATA_KEYS",
     "DataOptions",
     "Inputs",
     "Sample",

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import codecs
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
-from quantkit.base.errors import InputError, brief, check_count
+from quantkit.base.errors import InputError, brief, check_count, check_keys
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class DataOptions:
     encoding: str | None = None
     delimiter: str | None = None
     header: bool | None = None
+
+    @classmethod
+    def from_keywords(cls, function: str, given: Mapping[str, Any]) -> DataOptions:
+        check_keys(function, given, DATA_KEYS)
+        return cls(**given)
 
     def __post_init__(self) -> None:
         check_count("--min-context", self.min_context, low=0)
@@ -55,6 +62,9 @@ class DataOptions:
             return
         if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds) or value == "":
             raise InputError(f"--{name.replace('_', '-')} must be {expected}, not {brief(value)}.")
+
+
+DATA_KEYS = tuple(item.name for item in fields(DataOptions))
 
 
 def _check_encoding(name: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from quantkit.base.words import counted
 from quantkit.report import text
 from quantkit.report.text import Document
 
@@ -38,7 +39,7 @@ def _basis(report: Document) -> str:
     if not text.measured(report):
         return "accuracy not measured"
     data = report["data"]
-    return text.counted(data["units"], "synthetic " * bool(data.get("smoke_test")) + data["unit"])
+    return counted(data["units"], "synthetic " * bool(data.get("smoke_test")) + data["unit"])
 
 
 def faults(entry: Document) -> list[str]:
@@ -54,4 +55,4 @@ def summary(jobs: list[Document]) -> str:
     counts = ", ".join(f"{outcomes.count(kind)} {word}" for kind, word in words.items() if kind in outcomes)
     reused = sum(entry["reused"] for entry in jobs)
     unchanged = f" Unchanged, so not measured again: {reused}." if reused else ""
-    return f"{text.counted(len(jobs), 'job')}: {counts}.{unchanged}"
+    return f"{counted(len(jobs), 'job')}: {counts}.{unchanged}"

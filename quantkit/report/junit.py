@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from quantkit.base.words import visible
 from quantkit.report import jobs, text
 from quantkit.report.text import Document
 
@@ -11,8 +12,8 @@ _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipp
 
 
 def _add(parent: Element, tag: str, body: str | None = None, **attributes: object) -> Element:
-    element = SubElement(parent, tag, {key: text.visible(value) for key, value in attributes.items()})
-    element.text = None if body is None else text.visible(body)
+    element = SubElement(parent, tag, {key: visible(value) for key, value in attributes.items()})
+    element.text = None if body is None else visible(body)
     return element
 
 

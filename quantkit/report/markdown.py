@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
+from quantkit.base.words import visible, visible_line
 from quantkit.report import jobs, text
 from quantkit.report.text import Document
 
@@ -20,7 +21,7 @@ _PLAIN_CODE = r"[\w./:-][\w ./:,-]*(?<! )"
 
 def code(value: str) -> str:
     """Any text, as it is."""
-    value = text.visible(value).replace("\n", "\\n").replace("\t", "\\t")
+    value = visible_line(value)
     if re.fullmatch(_PLAIN_CODE, value):
         return f"`{value}`"
     return f"<code>{_escaped(value)}</code>" if value else ""
@@ -32,7 +33,7 @@ def _escaped(value: str) -> str:
 
 def prose(sentence: str) -> str:
     """A sentence that may quote a user's text: any word that could be markup is set as code."""
-    words = re.findall(rf"(?<!\S)`{_PLAIN_CODE}`[.,]?(?!\S)|\S+", text.visible(sentence))
+    words = re.findall(rf"(?<!\S)`{_PLAIN_CODE}`[.,]?(?!\S)|\S+", visible(sentence))
     kept = re.compile(rf"`{_PLAIN_CODE}`[.,]?")
     joined = " ".join(
         word if _PLAIN_WORD.fullmatch(word) or kept.fullmatch(word) else _set_apart(word) for word in words
@@ -91,7 +92,7 @@ def _batch(batch: Document) -> list[str]:
     ]
     room = _MOST_CHARACTERS - sum(map(len, sections))
     for entry in sorted((entry for entry in entries if entry["report"]), key=lambda entry: -entry["status"]):
-        title = f"<details><summary><code>{_escaped(text.visible(entry['name']))}</code></summary>"
+        title = f"<details><summary><code>{_escaped(visible(entry['name']))}</code></summary>"
         details = "\n\n".join([title, *_sections(entry["report"]), "</details>"])
         if (room := room - len(details)) < 0:
             return [*sections, "The other jobs' details are left out, to fit in a comment."]

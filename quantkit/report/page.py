@@ -6,6 +6,7 @@ import json
 import re
 from itertools import groupby
 
+from quantkit.base.words import visible
 from quantkit.evaluation.wording import percent
 from quantkit.report import jobs, plots, text
 from quantkit.report.text import Document
@@ -71,7 +72,7 @@ def render(document: Document) -> str:
         loader=jinja2.PackageLoader("quantkit.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: value if isinstance(value, Markup) else text.visible(value),
+        finalize=lambda value: value if isinstance(value, Markup) else visible(value),
         trim_blocks=True,
         lstrip_blocks=True,
     )

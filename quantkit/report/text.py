@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from quantkit.base.units import format_size
+from quantkit.base.words import counted
 from quantkit.evaluation.wording import percent
 
 Document = dict[str, Any]
@@ -29,17 +29,6 @@ MEANINGS = {
 }
 _SHARES = ("agreement", "accuracy", "accuracy_delta", "flips", "overlap", "wer", "wer_delta", "share", "size_ratio")
 _MAIN_ERRORS = ("kl", "cosine_distance", "relative_error", "sqnr_db", "weight_sqnr_db")
-# Control characters, those that reorder text, and those that XML forbids.
-_UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def visible(text: object) -> str:
-    """A user's text, with what cannot be shown spelled out."""
-    return _UNSHOWABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def figure(name: str, value: float | None) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from quantkit.architectures.base import Architecture
 from quantkit.architectures.build import Built
 from quantkit.backends import Backend, get_backend
 from quantkit.base import progress
-from quantkit.base.errors import check_keys, warn
+from quantkit.base.errors import warn
 from quantkit.calibration import batches
 from quantkit.calibration.batches import Shelved
 from quantkit.calibration.pipeline import Rounded, round_model
@@ -22,19 +22,12 @@ from quantkit.evaluation.memory import memory_limit, packed_bytes
 from quantkit.execution import Executor, Inline
 from quantkit.quant.settings import Settings
 
-DATA_KEYS = tuple(item.name for item in fields(DataOptions))
-
 # Without --limit, in batches of 1,024 tokens or four images. A Hessian has more to learn than a vector does.
 BATCHES_FOR_VECTORS, BATCHES_FOR_HESSIANS = 4, 16
 _BATCHES_FOR_RANGES = 16
 _PROBE_BATCHES = {"input_ids": 0.5, "input_values": 0.15}
 _PROBE_TOKENS = 128
 _UNITS = {"causal-lm": "window", "image-classification": "image", "speech-ctc": "clip"}
-
-
-def data_options(given: Mapping[str, Any], where: str) -> DataOptions:
-    check_keys(where, given, DATA_KEYS)
-    return DataOptions(**given)
 
 
 def open_workshop(

@@ -10,6 +10,7 @@ import numpy as np
 
 from quantkit.backends import Backend, get_backend
 from quantkit.base import progress
+from quantkit.base.words import counted
 from quantkit.execution import Executor
 from quantkit.execution.cluster import connect
 from quantkit.version import __version__
@@ -35,5 +36,5 @@ def spread(
         yield None, threads
         return
     with connect(cluster, partial(arithmetic_identity, backend if isinstance(backend, str) else backend.name)) as found:
-        progress.note(f"Spreading the work over {found.size} worker{'s' * (found.size != 1)}.")
+        progress.note(f"Spreading the work over {counted(found.size, 'worker')}.")
         yield found, found.threads if threads is None else threads

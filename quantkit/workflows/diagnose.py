@@ -23,6 +23,7 @@ from quantkit.calibration.matrix import Matrix
 from quantkit.calibration.noise import Noise, WeightsOnly, measure_noise
 from quantkit.calibration.probes import Probe, measure_name, run_probes
 from quantkit.checkpoint import Checkpoint
+from quantkit.data import DataOptions
 from quantkit.evaluation.result import SCHEMA_VERSION, json_ready
 from quantkit.evaluation.weight_error import decibels
 from quantkit.quant import Rotate
@@ -72,7 +73,7 @@ def diagnose(
     **data_options: Any,
 ) -> Diagnosis:
     """Run the float model with one layer quantized at a time, and rank the layers by what each does to the output."""
-    options, model = calibrating.data_options(data_options, "diagnose"), the_quantized_model(model)
+    options, model = DataOptions.from_keywords("diagnose", data_options), the_quantized_model(model)
     with collecting_warnings() as warnings, contextlib.ExitStack() as stack:
         pair = open_pair(model, against, revision, config, architecture, threads)
         built, network, quantized = pair.original, pair.original.network, pair.checkpoint

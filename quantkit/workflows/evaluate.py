@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from quantkit.backends import Backend, get_backend
 from quantkit.backends.registry import BACKENDS
 from quantkit.base import progress
 from quantkit.base.atomic import LISTING
-from quantkit.base.errors import InputError, check_choice, check_count, check_keys, collecting_warnings, warn
+from quantkit.base.errors import InputError, check_choice, check_count, collecting_warnings, warn
 from quantkit.base.units import parse_size
 from quantkit.checkpoint import sidecars
 from quantkit.data import DataOptions, open_samples
@@ -88,8 +88,7 @@ def evaluate(
 
     `data`, `limit`, `window` and the other data flags are keywords too.
     """
-    check_keys("evaluate", data_options, [field.name for field in fields(DataOptions)])
-    options, paths = DataOptions(**data_options), files.report_paths(report or ())
+    options, paths = DataOptions.from_keywords("evaluate", data_options), files.report_paths(report or ())
     texts = [
         requirement.text for requirement in gate.parse_requirements(() if require is None else require, metric_names())
     ]
@@ -205,10 +204,9 @@ def _float_identity(pair: Pair) -> str:
 
 def _sizes(pair: Pair) -> tuple[dict[str, Any], dict[str, Any], Estimate]:
     checkpoint = pair.original.checkpoint
-    stored = checkpoint.weight_count
-    distinct = stored - sum(int(np.prod(checkpoint.tensors[name].shape)) for name in pair.original.copies)
+    distinct = checkpoint.distinct_weight_count(pair.original.copies)
     return (
-        {"bytes": checkpoint.nbytes, "bits_per_weight": 8 * checkpoint.nbytes / max(stored, 1)},
+        {"bytes": checkpoint.nbytes, "bits_per_weight": checkpoint.bits_per_weight},
         {"bytes": pair.nbytes, "bits_per_weight": 8 * pair.nbytes / max(distinct, 1)},
         Estimate.exact(pair.nbytes / checkpoint.nbytes),
     )

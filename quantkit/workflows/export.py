@@ -90,9 +90,8 @@ def _open(model: str | Path | None, revision: str | None, config: str | Path | N
             checkpoint = checkpoint.with_folder(find_float(checkpoint).location.folder)
         except InputError:
             raise InputError(f"{location.weights}: its config is not to be found. Name it with --config.") from None
-    if config is None and (changed := checkpoint.changed_sidecar()):
-        folder = checkpoint.location.folder
-        raise InputError(f"{folder}: {changed} is missing, damaged or edited. Restore it, or quantize again.")
+    if config is None:
+        checkpoint.verify_sidecars()
     return checkpoint
 
 

@@ -34,7 +34,7 @@ def inspect(model: str | Path, *, revision: str | None = None, config: str | Pat
         "format_version": record and FORMAT_VERSION,
         "bytes": checkpoint.nbytes,
         "weights": checkpoint.weight_count,
-        "bits_per_weight": 8 * checkpoint.nbytes / max(checkpoint.weight_count, 1),
+        "bits_per_weight": checkpoint.bits_per_weight,
         "recipe": record and record.recipe,
         "source": record and asdict(record.source),
         "notes": record and record.notes,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import xxhash
 from quantkit.base.documents import read_toml
 from quantkit.base.errors import InputError, brief, check_keys, suggestion
 from quantkit.base.paths import user_path
-from quantkit.data import DataOptions
+from quantkit.data import DATA_KEYS, DataOptions
 from quantkit.evaluation.gate import Requirement, parse_requirements
 from quantkit.quant.presets import PRESETS
 from quantkit.quant.recipe import Recipe, resolve_recipe
@@ -23,10 +23,9 @@ from quantkit.workflows.evaluate import metric_names
 
 Table = dict[str, Any]
 
-_DATA_KEYS = tuple(item.name for item in fields(DataOptions))
 _VARIANT_KEYS = ("name", "preset", "recipe", "require", "baseline")
 _MODEL_KEYS = ("model", "revision", "config", "architecture")
-_KEYS = (*_MODEL_KEYS, *_VARIANT_KEYS, *_DATA_KEYS, "presets", "variants", "calibrate")
+_KEYS = (*_MODEL_KEYS, *_VARIANT_KEYS, *DATA_KEYS, "presets", "variants", "calibrate")
 _COUNT_KEYS = ("limit", "window", "min_context")
 _MOST_SHOWN = 10
 
@@ -113,7 +112,7 @@ def _runs(file: Path, recipes: set[Path]) -> Iterator[Run]:
         "revision": _text(job, "revision"),
         "config": _place(folder, job, "config"),
         "architecture": _text(job, "architecture"),
-        "calibrate": _data_options(folder, _table(job.get("calibrate", {}), _DATA_KEYS, "[calibrate]")),
+        "calibrate": _data_options(folder, _table(job.get("calibrate", {}), DATA_KEYS, "[calibrate]")),
         "data": _data_options(folder, job),
     }
     for variant in _variants(job):
@@ -209,7 +208,7 @@ def _place(folder: Path, table: Table, key: str) -> str | Path | None:
 
 
 def _data_options(folder: Path, table: Table) -> DataOptions:
-    options = {key: table[key] for key in _DATA_KEYS if key in table}
+    options = {key: table[key] for key in DATA_KEYS if key in table}
     for key in _COUNT_KEYS:
         if whole := re.fullmatch(r"\s*([0-9]{1,18})(\.0)?\s*", str(options.get(key))):
             options[key] = int(whole[1])

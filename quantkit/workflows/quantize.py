@@ -111,7 +111,7 @@ def _check_options(reading: dict[str, Any], backend: str | Backend, max_memory: 
     if max_memory is not None:
         parse_size(max_memory)
     if reading:
-        from quantkit.workflows.calibrating import DATA_KEYS, DataOptions
+        from quantkit.data import DATA_KEYS, DataOptions
 
         check_keys("quantize", reading, (*DATA_KEYS, *SETTING_KEYS))
         DataOptions(**reading)

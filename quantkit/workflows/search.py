@@ -20,6 +20,7 @@ from quantkit.base.units import format_size, parse_size
 from quantkit.calibration import batches
 from quantkit.calibration.batches import Shelved
 from quantkit.checkpoint import open_checkpoint
+from quantkit.data import DataOptions
 from quantkit.evaluation import gate
 from quantkit.evaluation.gate import Check, Requirement
 from quantkit.evaluation.intervals import Estimate
@@ -93,7 +94,7 @@ def search(
     **data_options: Any,
 ) -> SearchResult:
     """Write the best mix of schemes, and its recipe. Where the budget cannot be met, `passed` is false."""
-    options = calibrating.data_options(data_options, "search")
+    options = DataOptions.from_keywords("search", data_options)
     texts = [require] if isinstance(require, str) else list(require)
     gate.parse_requirements(texts, metric_names(*TASKS.values()))
     if max_size is not None:
@@ -164,8 +165,7 @@ def _is_found_recipe(path: Path) -> bool:
 
 
 def _size_figures(built: Built, nbytes: int) -> dict[str, Estimate]:
-    copies = sum(math.prod(built.checkpoint.tensors[name].shape) for name in built.copies)
-    own = {"bytes": nbytes, "bits_per_weight": 8 * nbytes / (built.checkpoint.weight_count - copies)}
+    own = {"bytes": nbytes, "bits_per_weight": 8 * nbytes / built.checkpoint.distinct_weight_count(built.copies)}
     figures = {side + name: value for side in ("", "quantized.") for name, value in own.items()}
     figures["size_ratio"] = nbytes / built.checkpoint.nbytes
     return {name: Estimate.exact(value) for name, value in figures.items()}

@@ -55,8 +55,8 @@ def open_pair(
     original = find_float(quantized) if against is None else open_checkpoint(against, revision)
     original.require_float()
     quantized.verify(threads)
-    if config is None and (changed := quantized.changed_sidecar()):
-        raise InputError(f"{location.folder}: {changed} is missing, damaged or edited. Restore it, or quantize again.")
+    if config is None:
+        quantized.verify_sidecars()
     # A lone file on either side borrows the other's config. One that was quantized with none stays without.
     if location.folder is None and record.files:
         quantized = quantized.with_folder(original.location.folder)
