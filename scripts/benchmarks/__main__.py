@@ -14,7 +14,7 @@ import warnings
 from pathlib import Path
 
 from benchmarks.harness import Setup
-from benchmarks.machine import COMPILER_FLAGS, PEER_CEILINGS, measure_limits, processor
+from benchmarks.machine import COMPILER_FLAGS, hold_to, measure_limits, processor
 
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "performance.md"
@@ -27,7 +27,9 @@ def options() -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5, help="rounds, of which the median counts")
-    parser.add_argument("--isa", choices=COMPILER_FLAGS, help="hold all but ONNX Runtime to this instruction set")
+    parser.add_argument(
+        "--isa", choices=COMPILER_FLAGS, help="hold the engines to this set; ONNX Runtime only loses AMX"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of the Llama family")
     parser.add_argument("--text", type=Path, help="at least 8 windows of text to evaluate on; built in by default")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "benchmark")
@@ -54,7 +56,7 @@ def main() -> None:
     given = options()
     os.environ.pop("OPENBLAS_CORETYPE", None)
     if given.isa:
-        os.environ.update(QUANTKIT_ISA=given.isa, **PEER_CEILINGS[given.isa])
+        hold_to(given.isa)
     import quantkit
     from quantkit.backends import get_backend
 

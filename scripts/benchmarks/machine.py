@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 from benchmarks.harness import Limits, run
@@ -12,10 +14,22 @@ from benchmarks.harness import Limits, run
 _AVX2 = ["-mavx2", "-mfma"]
 COMPILER_FLAGS = {"avx2": _AVX2, "avx512vnni": [*_AVX2, "-mavx512f", "-mavx512vnni"]}
 # CTranslate2 and OpenVINO multiply through MKL or oneDNN, which would otherwise use AMX where there is one.
+# Held to AVX512_CORE_VNNI, OpenVINO still picks bf16 where the CPU has it, and then emulates it slowly.
 PEER_CEILINGS = {
     "avx2": {"CT2_FORCE_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"},
-    "avx512vnni": {"MKL_ENABLE_INSTRUCTIONS": "AVX512_E1", "ONEDNN_MAX_CPU_ISA": "AVX512_CORE_VNNI"},
+    "avx512vnni": {"MKL_ENABLE_INSTRUCTIONS": "AVX512_E1", "ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"},
 }
+_SIGNAL_STACK = ctypes.create_string_buffer(8192)
+
+
+def hold_to(isa: str) -> None:
+    """Call it before any engine is imported."""
+    os.environ.update(QUANTKIT_ISA=isa, **PEER_CEILINGS[isa])
+    if sys.platform == "linux":
+        # ONNX Runtime has no ceiling. But Linux denies AMX to a process whose signal stack cannot hold its registers.
+        stack = (ctypes.c_size_t * 3)(ctypes.addressof(_SIGNAL_STACK), 0, len(_SIGNAL_STACK))
+        if ctypes.CDLL(None).sigaltstack(stack, None):
+            sys.exit("AMX could not be turned off, so the peers cannot be held to one instruction set.")
 
 
 def measure_limits(work: Path, threads: int, isa: str | None) -> Limits:

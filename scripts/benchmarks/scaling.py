@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from benchmarks.harness import Setup, Table, figure, interleave, times
+from benchmarks.machine import measure_limits
 from benchmarks.subject import Subject, decode_trial, prompt_trial
 from quantkit.execution.machine import available_cores
 
-PROMPT, NEW = 512, 64
+STEPS = (("prompt", prompt_trial, 512), ("prompt", prompt_trial, 2048), ("decode", decode_trial, 64))
 
 
 def tables(setup: Setup) -> Iterator[Table]:
@@ -19,8 +20,12 @@ def tables(setup: Setup) -> Iterator[Table]:
     table = Table(("tokens/s on threads", *map(str, counts), f"{counts[-1]} over 2"))
     for form in ("plain", "fast"):
         models = {count: subject.load(form, count) for count in counts}
-        for what, trial, tokens in (("prompt", prompt_trial, PROMPT), ("decode", decode_trial, NEW)):
+        for what, trial, tokens in STEPS:
             seconds = interleave({count: trial(model, tokens) for count, model in models.items()}, setup.repeats)
             speeds = (figure(tokens / seconds[count]) for count in counts)
-            table.rows.append((f"{form}, {what} of {tokens}", *speeds, times(seconds[2] / seconds[counts[-1]])))
+            table.rows.append((f"{form}, {what} of {tokens:,}", *speeds, times(seconds[2] / seconds[counts[-1]])))
+    # Virtual cores may be halves of real ones, which only this shows.
+    limits = [measure_limits(setup.work, count, setup.isa).int8_operations for count in counts]
+    rates = (figure(limit / 1e9) for limit in limits)
+    table.rows.append(("the machine's int8 limit, GOP/s", *rates, times(limits[-1] / limits[1])))
     yield table
