@@ -83,7 +83,7 @@ std::optional<Tensor> borrow(PyObject* array) {
   });
   const std::optional<Dtype> dtype = dtype_of(*view);
   if (!dtype || reinterpret_cast<std::uintptr_t>(view->buf) % view->itemsize) return std::nullopt;
-  return Tensor{{view, view->buf}, *dtype, Shape(view->shape, view->shape + view->ndim)};
+  return Tensor{{view, view->buf}, *dtype, Shape(view->shape, view->shape + view->ndim), !view->readonly};
 }
 
 nb::object to_numpy(const Tensor& tensor) {
@@ -188,7 +188,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<const Engine&, const std::vector<Weights>&, const std::vector<OptionalTensor>&, InputPlan,
                     const Window&, int64_t, bool>(),
            without_gil)
-      .def("run", &Conv::run, "engine"_a, "x"_a, "x_ranges"_a.none(), "activation"_a, "residual"_a.none(), without_gil);
+      .def("run", &Conv::run, "engine"_a, "x"_a, "x_ranges"_a.none(), "activation"_a, "residual"_a.none(), "spend"_a,
+           without_gil);
   nb::class_<Depthwise>(module, "Depthwise")
       .def(nb::init<Tensor, Tensor, Tensor, InputPlan, const Window&, int64_t>())
       .def_ro_static("most_taps", &Depthwise::kMostExactTaps)

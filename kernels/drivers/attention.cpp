@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numbers>
 
+#include "drivers/fetch_list.h"
 #include "drivers/sequences.h"
 #include "isa/attention_table.h"
 
@@ -51,8 +52,9 @@ class Pass {
     find_turns(pool, tokens, positions);
     const auto short_enough = [](const Sequence& sequence) { return sequence.tokens <= kMostOwnTokens; };
     const int64_t heads = int64_t(sequences_.size()) * layer_.kv_heads;
-    if (!cache && heads >= kLeastOwnHeads * pool.threads() &&
-        std::all_of(sequences_.begin(), sequences_.end(), short_enough)) {
+    whole_heads_ = !cache && heads >= kLeastOwnHeads * pool.threads() &&
+                   std::all_of(sequences_.begin(), sequences_.end(), short_enough);
+    if (whole_heads_) {
       return pool.run(heads,
                       [&](int64_t head) { whole_head(sequences_[head / layer_.kv_heads], head % layer_.kv_heads); });
     }
@@ -188,21 +190,21 @@ class Pass {
     }
   }
 
-  // Heads lie a token apart, which no prefetcher follows. This asks for where the results of a group of queries go,
-  // and for the queries that are likely to come next on this thread.
-  void fetch_ahead(const Task& task, int64_t first_query) const {
-    const Sequence& sequence = *task.sequence;
+  // Heads lie a token apart. For a group's tokens, these list where its results go, and what this thread is likely to
+  // read next: the same tokens of the next head, or else later queries.
+  void list_ahead(const Task& task, FetchList& inputs, FetchList& results) const {
     const int64_t first_head = task.kv_head * sharing_, floats = std::min<int64_t>(sharing_, kGroupRows) * dim_;
-    const int64_t later = (task.end - task.first) / sharing_;
-    const int64_t end = std::min(sequence.tokens, (first_query + kGroupRows) / sharing_);
-    for (int64_t token = first_query / sharing_; token < end; ++token) {
-      const int64_t own = sequence.first_token + token;
-      for (int64_t at = 0; at < floats; at += kCacheLine / 4) {
-        QK_PREFETCH_L2(out_ + (own * layer_.heads + first_head) * dim_ + at);
-        if (token + later < sequence.tokens) QK_PREFETCH_L2(head(own + later, first_head) + at);
+    const int64_t later = (task.end - task.first) / sharing_, next_key = layer_.heads + task.kv_head + 1;
+    for (int64_t token = 0, tokens = ceil_div(kGroupRows, sharing_); token < tokens; ++token) {
+      results.add((token * layer_.heads + first_head) * dim_, floats);
+      if (whole_heads_ && task.kv_head + 1 < layer_.kv_heads) {
+        inputs.add(token * stride_ + (first_head + sharing_) * dim_, floats);
+        inputs.add(token * stride_ + next_key * dim_, dim_);
+        inputs.add(token * stride_ + (next_key + layer_.kv_heads) * dim_, dim_);
+      } else {
+        inputs.add((token + later) * stride_ + first_head * dim_, floats);
       }
     }
-    QK_KEEP_PREFETCHES();
   }
 
   void attend(const Task& task, const History& past) const {
@@ -230,11 +232,19 @@ class Pass {
       kernels_.set_query(group, row, placed(sequence.first_token + token, index, layer_.query_norm, next), dim_, gain);
     });
     const int64_t end = groups[count - 1].end_seen[groups[count - 1].rows - 1];
+    FetchList inputs, results;
+    if (sequence.tokens > kGroupRows) list_ahead(task, inputs, results);
     for (int64_t slab = groups[0].first_seen[0] / kKeySlab * kKeySlab; slab < end; slab += kKeySlab) {
+      const int64_t chunks = std::min(kKeySlab, end - slab) * dim_ / (width_ * kChunk);
+      Scattered meanwhile[2] = {inputs.over(chunks), results.over(chunks)};
       for (int64_t group = 0; group < count; ++group) {
-        if (slab + kKeySlab >= end && sequence.tokens > kGroupRows) fetch_ahead(task, task.first + group * kGroupRows);
-        kernels_.advance(groups[group], past, slab, scratch);
+        const int64_t token = sequence.first_token + (task.first + group * kGroupRows) / sharing_;
+        inputs.aim(meanwhile[0], head(token, 0));
+        results.aim(meanwhile[1], out_ + token * layer_.heads * dim_);
+        kernels_.advance(groups[group], past, slab, scratch, meanwhile);
       }
+      inputs.clear();
+      results.clear();
     }
     each_query(task, groups, [&](QueryGroup& group, int row, int64_t token, int64_t index) {
       kernels_.result(group, row, dim_, out_ + ((sequence.first_token + token) * layer_.heads + index) * dim_);
@@ -249,6 +259,7 @@ class Pass {
   const int64_t width_, dim_, stride_, sharing_, turn_count_;
   std::vector<Sequence> sequences_;
   int64_t total_room_ = 0;
+  bool whole_heads_ = false;
   Buffer turns_, histories_;
 };
 

@@ -3,16 +3,23 @@
 namespace qk {
 namespace {
 
-// With fewer groups of rows than this, a task waits for its weights.
-constexpr int64_t kLeastBandGroups = 4;
 // A step takes a group of rows for each so many bytes of weights, so that its results are still in the cache when their
 // ranges are taken.
 constexpr int64_t kWeightBytesPerGroup = 64 << 10;
 
-Destination from(Destination destination, int64_t at) {
-  destination.out += at;
-  if (destination.residual) destination.residual += at;
-  return destination;
+// Calls multiply(destination) for the pixels from `begin` on, and then takes in their ranges where those are wanted.
+template <class Multiply>
+void ranged(ImageRanges* ranges, Destination destination, int64_t begin, int64_t rows, const Multiply& multiply) {
+  if (!ranges) return multiply(destination);
+  thread_local Scratch scratch;
+  const int64_t floats = ceil_div(rows, kGroupRows) * kExtremeFloats, stride = destination.stride;
+  destination.extremes = scratch.get<float>(floats);
+  std::fill_n(destination.extremes, floats, 0.0f);
+  multiply(destination);
+  for (int64_t row = 0; row < rows; row += kGroupRows) {
+    ranges->include((begin + row) * stride, (begin + std::min<int64_t>(rows, row + kGroupRows)) * stride,
+                    {destination.extremes + row / kGroupRows * kExtremeFloats, kExtremeFloats});
+  }
 }
 
 // Rows from `begin` up to `end`, a group at a time, for a single matrix that stays in the cache.
@@ -26,11 +33,11 @@ void multiply_in_order(const Matrix& matrix, const Sweep& sweep, const Patches& 
     place = sweep.place(next);
     const int64_t later_rows = std::min<int64_t>(kGroupRows, sweep.output_pixels() - next);
     const int64_t bytes = later_rows * whole.stride * int64_t(sizeof(float));
-    const Destination later = from(whole, next * whole.stride);
+    const Destination later = whole.from(next * whole.stride);
     const Stretch upcoming[] = {
-        patches.source(place, later_rows), {later.residual, later.residual ? bytes : 0}, {later.out, bytes}};
-    matrix.multiply_cached(group, int(rows), from(whole, begin * whole.stride), upcoming);
-    if (ranges) ranges->include(begin * whole.stride, next * whole.stride);
+        patches.source(place, later_rows), {later.residual, later.adds_other() ? bytes : 0}, {later.out, bytes}};
+    ranged(ranges, whole.from(begin * whole.stride), begin, rows,
+           [&](const Destination& to) { matrix.multiply_cached(group, int(rows), to, upcoming); });
   }
 }
 
@@ -86,20 +93,24 @@ void Conv::multiply(Pool& pool, const Sweep& sweep, const Patches& patches, cons
         patches.fill(sweep.place(begin + row), int(std::min<int64_t>(kGroupRows, rows - row)), part,
                      groups + row / kGroupRows * first.group_bytes());
       }
-      (*parts_)[part].multiply(groups, rows, run * panels / runs, (run + 1) * panels / runs, from(whole, at));
-      if (ranges && whole_rows) ranges->include(at, at + rows * whole.stride);
+      ranged(whole_rows ? ranges : nullptr, whole.from(at), begin, rows, [&](const Destination& to) {
+        (*parts_)[part].multiply(groups, rows, run * panels / runs, (run + 1) * panels / runs, to);
+      });
     }
   });
   if (ranges && !whole_rows) ranges->include_all(pool);
 }
 
 std::pair<Tensor, OptionalTensor> Conv::run(const Engine& engine, const Tensor& x, const OptionalTensor& x_ranges,
-                                            Activation activation, const OptionalTensor& residual) const {
+                                            Activation activation, const OptionalTensor& residual, bool spend) const {
   const Sweep sweep(window_, x);
   const int64_t parts = int64_t(parts_->size()), channels = channels_ * parts;
   require(sweep.channels == channels, "This convolution takes images of ", channels, " channels.");
-  const Tensor y = Tensor::empty(sweep.output_shape(parts_->front().outputs() * parts));
-  if (residual) residual->expect(Dtype::f32, y.shape);
+  const Shape shape = sweep.output_shape(parts_->front().outputs() * parts);
+  if (residual) residual->expect(Dtype::f32, shape);
+  // A recorded step would add to its own last result.
+  const bool in_place = spend && residual && residual->writable && !residual->overlaps(x) && !engine.is_recording();
+  const Tensor y = in_place ? *residual : Tensor::empty(shape);
   if (x_ranges) x_ranges->expect(Dtype::f32, {sweep.batch, 2});
   if (sweep.batch == 0) return {y, std::nullopt};
   const OptionalTensor y_ranges = layout_.per_image ? OptionalTensor(Tensor::empty({sweep.batch, 2})) : std::nullopt;

@@ -13,8 +13,9 @@ class Conv {
 
   // A layer with one input scale an image also gives its result's `ImageRanges`, which it finds while the values are
   // in the cache. Passed on as `x_ranges`, they spare the next such layer a pass over its input.
+  // With `spend`, the result may take the memory of `residual`, which is then read and written in one visit.
   std::pair<Tensor, OptionalTensor> run(const Engine& engine, const Tensor& x, const OptionalTensor& x_ranges,
-                                        Activation activation, const OptionalTensor& residual) const;
+                                        Activation activation, const OptionalTensor& residual, bool spend) const;
 
  private:
   void multiply(Pool& pool, const Sweep& sweep, const Patches& patches, const Destination& whole,

@@ -36,12 +36,22 @@ ImageRanges::ImageRanges(const FloatKernels& kernels, const Tensor& images)
 void ImageRanges::include(int64_t begin, int64_t end) {
   while (begin < end) {
     const int64_t image = begin / image_floats_, count = std::min(end, (image + 1) * image_floats_) - begin;
-    float low, high;
-    kernels_.extremes(images_.floats() + begin, count, count, &low, &high);
-    raise_to_size(sizes_[2 * image], low);
-    raise_to_size(sizes_[2 * image + 1], high);
+    take_in(image, images_.floats() + begin, count);
     begin += count;
   }
+}
+
+void ImageRanges::include(int64_t begin, int64_t end, std::span<const float> extremes) {
+  const int64_t image = begin / image_floats_;
+  if (end > (image + 1) * image_floats_) return include(begin, end);
+  take_in(image, extremes.data(), int64_t(extremes.size()));
+}
+
+void ImageRanges::take_in(int64_t image, const float* values, int64_t count) {
+  float low, high;
+  kernels_.extremes(values, count, count, &low, &high);
+  raise_to_size(sizes_[2 * image], low);
+  raise_to_size(sizes_[2 * image + 1], high);
 }
 
 void ImageRanges::include_all(Pool& pool) {
@@ -78,12 +88,7 @@ Tensor transformed_pixels(Pool& pool, const FloatKernels& kernels, const std::ve
   const int64_t channels = x.shape[3];
   pool.run_ranges(x.size() / channels, kTaskFloats / channels, [&](int64_t begin, int64_t end) {
     for (int64_t pixel = begin; pixel < end; ++pixel) {
-      const float* from = x.floats() + pixel * channels;
-      float* to = y.floats() + pixel * channels;
-      for (const Transform& transform : transforms) {
-        transform.apply(kernels, from, to, channels);
-        from = to;
-      }
+      transform(kernels, transforms, x.floats() + pixel * channels, y.floats() + pixel * channels, channels);
     }
   });
   return y;

@@ -1,6 +1,8 @@
 // A convolution's input before it is gathered: its transforms, and the scale that a whole image shares.
 #pragma once
 
+#include <span>
+
 #include "drivers/weights.h"
 #include "drivers/window.h"
 #include "runtime/pool.h"
@@ -19,11 +21,15 @@ class ImageRanges {
 
   // Takes in the images' floats from `begin` up to `end`.
   void include(int64_t begin, int64_t end);
+  // The same, where `extremes` include their lowest and highest.
+  void include(int64_t begin, int64_t end, std::span<const float> extremes);
   void include_all(Pool& pool);
   // As float32 [batch, 2]. An image with a value that is not finite has such an end.
   void write(float* ranges) const;
 
  private:
+  void take_in(int64_t image, const float* values, int64_t count);
+
   const BlockKernels& kernels_;
   const Tensor& images_;
   const int64_t image_floats_;

@@ -34,24 +34,30 @@ void stream_panels(Pool& pool, const Matrix& matrix, const uint8_t* group, int64
   pool.run(tasks, [&](int64_t task) { matrix.multiply(group, rows, border(task), border(task + 1), whole); });
 }
 
+// Bands fit the cache. Where there are several, each belongs to one thread or to one team of them, since rows pass
+// slowly from core to core.
+int64_t band_count(const Matrix& matrix, int64_t groups, int64_t threads) {
+  const int64_t bands = ceil_div(groups, matrix.cached_groups());
+  for (int64_t teams = std::min(threads, groups / kLeastBandGroups); bands > 1 && teams > 1; --teams) {
+    if (threads % teams == 0 && round_up(bands, teams) * kLeastBandGroups <= groups) return round_up(bands, teams);
+  }
+  return bands;
+}
+
 // A task is a band of rows times a run of panels. Bands come first, so a thread mostly meets rows that it rounded.
 void multiply_groups(Pool& pool, const Matrix& matrix, const uint8_t* groups, int64_t rows, const Destination& whole) {
   const int64_t count = ceil_div(rows, kGroupRows), panels = matrix.panels();
-  int64_t bands = ceil_div(count, matrix.cached_groups());
-  if (bands > 1 && round_up(bands, pool.threads()) * 4 <= count) bands = round_up(bands, pool.threads());
+  const int64_t bands = band_count(matrix, count, pool.threads());
   const int64_t least = ceil_div(kLeastTaskBytes, matrix.panel_bytes() * (count / bands));
   const int64_t task_panels =
       std::max(least, std::min(bands * panels / (kTasksPerThread * pool.threads()), kMostTaskPanels));
   const int64_t runs = ceil_div(panels, task_panels);
   pool.run(bands * runs, [&](int64_t task) {
     const int64_t band = task / runs, run = task % runs;
-    const int64_t first_group = band * count / bands, first_row = first_group * kGroupRows;
-    const int64_t end_row = std::min(rows, (band + 1) * count / bands * kGroupRows);
-    Destination part = whole;
-    part.out += first_row * part.stride;
-    if (part.residual) part.residual += first_row * part.stride;
+    const int64_t first_group = ceil_div(band * count, bands), first_row = first_group * kGroupRows;
+    const int64_t end_row = std::min(rows, ceil_div((band + 1) * count, bands) * kGroupRows);
     matrix.multiply(groups + first_group * matrix.group_bytes(), end_row - first_row, run * panels / runs,
-                    (run + 1) * panels / runs, part);
+                    (run + 1) * panels / runs, whole.from(first_row * whole.stride));
   });
 }
 

@@ -25,17 +25,6 @@ int bits_of(Storage storage) {
 // Prefetching past the end of a buffer is harmless, but pointer arithmetic there is not defined.
 std::uintptr_t beyond(const void* data, int64_t bytes) { return reinterpret_cast<std::uintptr_t>(data) + bytes; }
 
-// A tile's results lie a row apart, which no prefetcher follows.
-void fetch_rows(const Epilogue& ending) {
-  for (int row = 0; row < ending.rows; ++row) {
-    for (int column = 0; column < ending.columns; column += kCacheLine / 4) {
-      QK_PREFETCH(ending.out + row * ending.stride + column);
-      if (ending.residual) QK_PREFETCH(ending.residual + row * ending.stride + column);
-    }
-  }
-  QK_KEEP_PREFETCHES();
-}
-
 }  // namespace
 
 Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTensor& bias, InputPlan plan, bool gated)
@@ -92,11 +81,10 @@ int64_t Matrix::cached_groups() const {
 
 void Matrix::fill_row(const float* x, uint8_t* group, int row) const {
   thread_local Scratch transformed_room, padded_room;
-  if (!transforms_.empty()) {
-    float* transformed = transformed_room.get<float>(inputs_);
-    for (const Transform& transform : transforms_)
-      transform.apply(floats_, std::exchange(x, transformed), transformed, inputs_);
-  }
+  const bool rotated = !transforms_.empty() && !transforms_.back().multipliers;
+  const int fetched = (rotated ? kChunk / 2 : kChunk) * sizeof *x;
+  const std::uintptr_t unfetched = beyond(x + inputs_, rotated ? inputs_ * sizeof *x / 2 : 0);
+  if (!transforms_.empty()) x = transform(floats_, transforms_, x, transformed_room.get<float>(inputs_), inputs_);
   const int64_t padded_inputs = rounding_.blocks * rounding_.span;
   if (padded_inputs != inputs_) {
     float* padded = padded_room.get<float>(padded_inputs);
@@ -107,7 +95,7 @@ void Matrix::fill_row(const float* x, uint8_t* group, int row) const {
     }
     x = padded;
   }
-  if (integers_) return integers_->round_row(rounding_, x, group, row);
+  if (integers_) return integers_->round_row(rounding_, x, group, row, unfetched, fetched);
   float* out = reinterpret_cast<float*>(group) + row * kChunk;
   for (int64_t at = 0; at < padded_inputs; at += kChunk) std::memcpy(out + at * kGroupRows, x + at, kChunk * sizeof *x);
 }
@@ -130,6 +118,7 @@ Tile Matrix::tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, 
       .apart = 0,
       .ahead = 0,
       .ahead_lines = 0,
+      .scattered = nullptr,
   };
 }
 
@@ -145,7 +134,14 @@ Epilogue Matrix::epilogue(const float* sums, int64_t row, int rows, int64_t pane
       .columns = int(std::min<int64_t>(panel_outputs(), outputs_ - column)),
       .activation = to.activation,
       .gated = gated_,
+      .extremes = to.extremes ? to.extremes + row / kGroupRows * kExtremeFloats : nullptr,
   };
+}
+
+void Matrix::complete(TileKernel multiply, const Tile& tile, const Epilogue& ending) const {
+  const Done done = integers_ && integers_->whole ? integers_->whole(tile, ending) : Done::nothing;
+  if (done == Done::nothing) multiply(tile, ending.rows);
+  if (done != Done::all) floats_.finish(ending);
 }
 
 // One core reads several distant runs of memory faster than one. Returns the first panel that is left over.
@@ -176,6 +172,13 @@ void Matrix::multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, 
   const int64_t panel_sums = slab < blocks ? round_up(rows, kGroupRows) * panel_width() : 0;
   float* sums =
       sums_room.get<float>(std::max<int64_t>((end_panel - first_panel) * panel_sums, kGroupRows * panel_width()));
+  FetchList results;
+  const auto floats_to = [&](const float* other) { return int64_t(beyond(other, 0) - beyond(destination.out, 0)) / 4; };
+  for (int64_t row = 0; row < std::min<int64_t>(rows, kGroupRows); ++row) {
+    results.add(row * destination.stride, panel_outputs());
+    if (destination.adds_other())
+      results.add(row * destination.stride + floats_to(destination.residual), panel_outputs());
+  }
   for (int64_t first = 0; first < blocks; first += slab) {
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {
       const bool last_slab = first + slab >= blocks, turning = panel + 1 == end_panel;
@@ -185,12 +188,13 @@ void Matrix::multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, 
         next = last_slab ? next - first * panel_block_bytes_ : (first_panel - panel) * next + slab * panel_block_bytes_;
       Tile tile = tile_at(groups, panel, first, sums + (panel - first_panel) * panel_sums);
       tile.ahead = beyond(tile.weights, next);
-      multiply_slab(tile, rows, panel, last_slab ? &destination : nullptr);
+      multiply_slab(tile, rows, panel, last_slab ? &destination : nullptr, results);
     }
   }
 }
 
-void Matrix::multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destination* destination) const {
+void Matrix::multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destination* destination,
+                           const FetchList& results) const {
   thread_local Scratch wide_room;
   const int64_t chunks = tile.blocks * tile.span / kChunk;
   const bool own_sums = tile.accumulate || !destination;
@@ -208,6 +212,8 @@ void Matrix::multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destina
     tile.ahead = beyond(tile.weights, kStreamAhead);
   }
 
+  Scattered meanwhile = results.over(chunks / 2);
+  tile.scattered = &meanwhile;
   const uint8_t* inputs = tile.inputs;
   for (int64_t row = 0; row < rows; row += kGroupRows) {
     const int height = int(std::min<int64_t>(kGroupRows, rows - row));
@@ -215,9 +221,8 @@ void Matrix::multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destina
     tile.ahead_lines = int(std::min(lines, unfetched));
     if (destination) {
       const Epilogue ending = epilogue(tile.sums, row, height, panel, *destination);
-      fetch_rows(ending);
-      multiply(tile, height);
-      floats_.finish(ending);
+      results.aim(meanwhile, ending.out);
+      complete(multiply, tile, ending);
     } else {
       multiply(tile, height);
     }

@@ -4,17 +4,28 @@
 #include <span>
 #include <vector>
 
+#include "drivers/fetch_list.h"
 #include "drivers/weights.h"
 #include "runtime/engine.h"
 
 namespace qk {
 
+// With fewer groups of rows than this, a task waits for its weights.
+constexpr int64_t kLeastBandGroups = 4;
+constexpr int64_t kExtremeFloats = 2 * kMostLanes;
+
 // Where a product's rows go: both pointers are at the first row and at output 0.
 struct Destination {
+  Destination from(int64_t floats) const {
+    return {out + floats, residual ? residual + floats : nullptr, stride, activation};
+  }
+  bool adds_other() const { return residual && residual != out; }
+
   float* out;
   const float* residual;  // may be null
   int64_t stride;
   Activation activation;
+  float* extremes = nullptr;  // where given, kExtremeFloats zeros for each group, to become its Epilogue's
 };
 
 struct Stretch {
@@ -42,7 +53,7 @@ class Matrix {
   const IntegerKernels* integers() const { return integers_; }  // null where inputs stay float
   const Rounding& rounding() const { return rounding_; }        // its blocks and span hold for float inputs too
 
-  // Transforms and rounds `inputs()` floats into a row of a group.
+  // Transforms and rounds `inputs()` floats into a row of a group, and fetches as many that follow them.
   void fill_row(const float* x, uint8_t* group, int row) const;
 
   // The outputs of some panels, for `rows` rows in consecutive groups. It runs on the calling thread.
@@ -64,9 +75,11 @@ class Matrix {
   TileKernel kernel() const { return integers_ ? integers_->tile : floats_.tile[int(storage_)]; }
   Tile tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, float* sums) const;
   Epilogue epilogue(const float* sums, int64_t row, int rows, int64_t panel, const Destination& to) const;
+  void complete(TileKernel multiply, const Tile& tile, const Epilogue& ending) const;
   int64_t multiply_streams(const uint8_t* group, int rows, int64_t first_panel, int64_t end_panel,
                            const Destination& destination) const;
-  void multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destination* destination) const;
+  void multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destination* destination,
+                     const FetchList& results) const;
 
   const FloatKernels& floats_;
   const IntegerKernels* integers_;

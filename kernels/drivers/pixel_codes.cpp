@@ -44,7 +44,7 @@ PixelCodes::PixelCodes(Pool& pool, const Matrix& matrix, const Sweep& sweep, int
   for (int64_t i = 0; i < window.kernel[0]; ++i) {
     for (int64_t j = 0; j < window.kernel[1]; ++j) {
       const int64_t offset = i * window.dilation[0] * line_spans_ + j * window.dilation[1] * pixel_spans_;
-      if (runs_.empty() || runs_.back().offset + runs_.back().count != offset) runs_.push_back({offset, 0});
+      if (j == 0 || runs_.back().offset + runs_.back().count != offset) runs_.push_back({offset, 0});
       runs_.back().count += part_spans_;
     }
   }
@@ -53,9 +53,13 @@ PixelCodes::PixelCodes(Pool& pool, const Matrix& matrix, const Sweep& sweep, int
   codes_ = transient_buffer((checked_product({spans, span_}) + kChunk) * matrix.integers()->code_bytes);
   scales_ = Tensor::empty({scales.empty() ? spans : 0});
   sums_ = Tensor::empty({spans}, Dtype::i32);
+  totals_ = Tensor::empty({scales.empty() ? 0 : spans, 2}, Dtype::i32);
   const std::vector<float> zeros(line_spans_ * span_);
   pool.run_ranges(lines, kTaskFloats / int64_t(zeros.size()), [&](int64_t line, int64_t end) {
-    for (; line < end; ++line) round_line(x, line, zeros.data());
+    for (; line < end; ++line) {
+      round_line(x, line, zeros.data());
+      if (!scales.empty()) total_line(line);
+    }
   });
 }
 
@@ -77,6 +81,16 @@ void PixelCodes::round_line(const float* x, int64_t line, const float* zeros) co
   round(zeros, sweep_.window.padding[2] * pixel_spans_);
   round(x + (image * sweep_.height + row) * sweep_.width * sweep_.channels, sweep_.width * pixel_spans_);
   round(zeros, sweep_.window.padding[3] * pixel_spans_);
+}
+
+// With one scale an image, only the sums of runs are needed. Each is a difference of two running totals of its line.
+void PixelCodes::total_line(int64_t line) const {
+  const int32_t* sums = sums_.ints() + line * line_spans_;
+  uint32_t* totals = totals_.as<uint32_t>() + 2 * line * line_spans_;
+  for (uint32_t total = 0, *end = totals + 2 * line_spans_; totals != end; totals += 2) {
+    totals[0] = total;
+    totals[1] = total += uint32_t(*sums++);
+  }
 }
 
 template <class Code>
@@ -144,10 +158,10 @@ void PixelCodes::gather_joined(const Origins& origins, uint8_t* group) const {
   }
   uint32_t sums[kGroupRows]{};  // unsigned, since a start may wrap around
   for (const Run run : runs_) {
-    for (const int32_t *at = sums_.ints() + run.offset, *end = at + run.count; at != end; ++at) {
-      QK_UNROLL
-      for (int row = 0; row < kGroupRows; ++row) sums[row] += uint32_t(at[origins.span[row]]);
-    }
+    const uint32_t *before = totals_.as<uint32_t>() + 2 * run.offset, *after = before + 2 * run.count - 1;
+    QK_UNROLL
+    for (int row = 0; row < kGroupRows; ++row)
+      sums[row] += after[2 * origins.span[row]] - before[2 * origins.span[row]];
   }
   auto* header = reinterpret_cast<BlockHeader*>(group);
   for (int row = 0; row < kGroupRows; ++row) {

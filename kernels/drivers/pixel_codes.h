@@ -32,6 +32,7 @@ class PixelCodes {
   };
 
   void round_line(const float* x, int64_t line, const float* zeros) const;
+  void total_line(int64_t line) const;
   template <class Code>
   void gather_blocks(const Origins& origins, uint8_t* group) const;
   template <class Code>
@@ -47,6 +48,7 @@ class PixelCodes {
   std::vector<Run> runs_;
   Buffer codes_;
   Tensor scales_, sums_;
+  Tensor totals_;  // [span][before it, after it]
 };
 
 }  // namespace qk

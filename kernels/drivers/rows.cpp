@@ -20,9 +20,12 @@ template <class Body>
 Tensor for_rows(const Engine& engine, const Tensor& y, int64_t width, Body body) {
   const int64_t rows = width ? y.size() / width : 0;
   engine.submit([=, kept = y](Pool& pool) {
-    pool.run_ranges(rows, kTaskValues / std::max<int64_t>(width, 1), [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) body(row, kept.floats() + row * width);
-    });
+    // Tasks of one group each give a thread the rows that it has in a product.
+    const int64_t grain = kTaskValues / std::max<int64_t>(width, 1);
+    pool.run_ranges(rows, grain < 2 * kGroupRows && rows >= kGroupRows * pool.threads() ? kGroupRows : grain,
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t row = begin; row < end; ++row) body(row, kept.floats() + row * width);
+                    });
   });
   return y;
 }
@@ -125,7 +128,7 @@ Tensor embed(const Engine& engine, const Tensor& ids, const Table& table) {
                     restore_row(table.weights, checked_index(ids.ints()[row], table.weights.rows(), "Token id"), y);
                     // A rotation is its own inverse, and a smoothing is undone by its effect on inputs.
                     for (auto undo = table.transforms.rbegin(); undo != table.transforms.rend(); ++undo)
-                      undo->apply(*kernels, y, y, width);
+                      transform(*kernels, {&*undo, 1}, y, y, width);
                   });
 }
 

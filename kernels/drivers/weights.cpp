@@ -47,12 +47,21 @@ void Transform::check_width(int64_t width) const {
   }
 }
 
-void Transform::apply(const FloatKernels& kernels, const float* x, float* y, int64_t width) const {
-  if (multipliers) {
-    kernels.multiply(x, multipliers->floats(), y, width);
-  } else {
-    kernels.hadamard(x, y, width, rotation, float(1 / std::sqrt(double(rotation))));
+const float* transform(const FloatKernels& kernels, std::span<const Transform> steps, const float* x, float* y,
+                       int64_t width) {
+  const auto next_row = reinterpret_cast<std::uintptr_t>(x + width);
+  for (auto step = steps.begin(); step != steps.end(); ++step, x = y) {
+    const float* multipliers = floats_or_null(step->multipliers);
+    // A smoothing takes no pass of its own before a rotation.
+    if (multipliers && step + 1 != steps.end() && !step[1].multipliers) ++step;
+    if (step->multipliers) {
+      kernels.multiply(x, multipliers, y, width);
+    } else {
+      kernels.hadamard(x, multipliers, y, width, step->rotation, float(1 / std::sqrt(double(step->rotation))),
+                       next_row);
+    }
   }
+  return x;
 }
 
 }  // namespace qk

@@ -1,6 +1,7 @@
 // A layer's weights and input plan as they arrive, before any packing.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "runtime/tensor.h"
@@ -30,9 +31,11 @@ struct Transform {
   int rotation = 0;
 
   void check_width(int64_t width) const;
-  // `y` may be `x`.
-  void apply(const FloatKernels& kernels, const float* x, float* y, int64_t width) const;
 };
+
+// Gives `y`, which may be `x`, or with no steps `x` itself. A rotation fetches the first half of the row after `x`.
+const float* transform(const FloatKernels& kernels, std::span<const Transform> steps, const float* x, float* y,
+                       int64_t width);
 
 struct InputPlan {
   std::vector<Transform> transforms;

@@ -47,7 +47,8 @@ struct AttentionKernels {
   void (*remember)(const History&, const NewKeys&);
   void (*set_query)(const QueryGroup&, int row, const float* query, int64_t head_dim, float gain);
   // Takes in the slab of keys that starts at `slab`. `scratch` holds 2 * 12 * kKeySlab floats.
-  void (*advance)(QueryGroup&, const History&, int64_t slab, float* scratch);
+  // Each of its two products fetches one of `meanwhile`.
+  void (*advance)(QueryGroup&, const History&, int64_t slab, float* scratch, Scattered (&meanwhile)[2]);
   void (*result)(const QueryGroup&, int row, int64_t head_dim, float* out);
 };
 

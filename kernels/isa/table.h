@@ -64,6 +64,14 @@ struct RowScales {
   int32_t zero_point[kGroupRows];
 };
 
+// Cache lines that lie rows apart, which no prefetcher follows. Asked for together they stall the core, so tiles ask
+// for a few with each chunk, and leave `next` at the rest.
+struct Scattered {
+  std::uintptr_t base;
+  const std::uintptr_t *next, *end;  // bytes from `base`
+  int64_t each;
+};
+
 struct Tile {
   const uint8_t* inputs;
   const uint8_t* weights;
@@ -80,6 +88,7 @@ struct Tile {
   int64_t apart;
   std::uintptr_t ahead;  // fetched into the cache meanwhile, `ahead_lines` cache lines for each chunk
   int ahead_lines;
+  Scattered* scattered;  // may be null
 };
 
 // out = activation(sums + bias + residual), or where gated, activation(first vector) * second vector.
@@ -93,6 +102,7 @@ struct Epilogue {
   int columns;
   Activation activation;
   bool gated;
+  float* extremes;  // may be null: 2 * lanes floats that come to include the lowest and highest output, or a NaN
 };
 
 enum class NormKind { layer, rms, l2 };
@@ -124,7 +134,9 @@ struct FloatKernels {
   void (*activate)(const float* x, float* y, int64_t count, Activation);
   void (*add)(const float* a, const float* b, float* y, int64_t count);
   void (*multiply)(const float* a, const float* b, float* y, int64_t count);
-  void (*hadamard)(const float* x, float* y, int64_t count, int size, float gain);
+  // Of `x` times `multipliers`, which may be null. Half of `count` floats are fetched from `ahead` meanwhile.
+  void (*hadamard)(const float* x, const float* multipliers, float* y, int64_t count, int size, float gain,
+                   std::uintptr_t ahead);
   void (*norm)(const RowNorm&, const float* x, float* y, int64_t count);
   // 2 * lanes rows of 32-bit words become the columns of a panel. A null row gives zeros.
   void (*transpose)(const void* const* rows, int64_t words, void* panel);
@@ -138,12 +150,17 @@ struct FloatKernels {
   BlockKernels blocks;
 };
 
+// How much of a tile's work a kernel did: none, up to its `sums`, or its Epilogue too.
+enum class Done { nothing, sums, all };
+
 struct IntegerKernels {
   int code_bytes;  // of an input's code in a group: 1 or 2
   int32_t offset;  // added to weight codes when they are packed, since most products take one unsigned operand
-  // `x` holds blocks * span floats.
-  void (*round_row)(const Rounding&, const float* x, uint8_t* group, int row);
+  // `x` holds blocks * span floats. With each chunk of them, `step` more bytes are fetched from `ahead`.
+  void (*round_row)(const Rounding&, const float* x, uint8_t* group, int row, std::uintptr_t ahead, int step);
   TileKernel tile;
+  // A quicker way to the same bits as `tile` and `finish`, for a full group with a scale per channel. May be null.
+  Done (*whole)(const Tile&, const Epilogue&);
   // Rows that lie `stride` floats apart. Dynamic affine inputs need `known` scales.
   void (*round_group)(const Rounding&, const float* x, int64_t stride, int rows, const RowScales* known,
                       uint8_t* group);

@@ -19,6 +19,8 @@ void Engine::submit(Step step) const {
   if (recording) recording->steps_.emplace_back(pool_, std::move(step));
 }
 
+bool Engine::is_recording() const { return recording; }
+
 Recording::Recording(const std::function<void()>& body) {
   struct Restore {
     Recording* outer;

@@ -26,6 +26,7 @@ class Engine {
 
   // Runs the step, and keeps it if this thread is recording.
   void submit(Step step) const;
+  bool is_recording() const;
 
  private:
   const KernelSet& kernels_;

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "isa/compiler.h"
 #include "runtime/error.h"
 
 #ifndef _WIN32
@@ -158,13 +159,16 @@ class Pool::Crew {
     }
   }
 
+  // Tasks are counted off before a thread looks for more, since nobody should wait for it to search.
   void work(size_t thread) {
-    int64_t done = 0;
     for (size_t step = 0; step < stretches_.size(); ++step) {
       Stretch& stretch = stretches_[(thread + step) % stretches_.size()];
+      int64_t done = 0;
       for (int64_t index; (index = stretch.take(step == 0)) >= 0; ++done) attempt(index);
+      if (done && (unfinished_ -= done) == 0) return finished_.notify();
+      if (step > 0) continue;
+      for (const Stretch& other : stretches_) QK_PREFETCH(&other);
     }
-    if (done && (unfinished_ -= done) == 0) finished_.notify();
   }
 
   void attempt(int64_t index) {

@@ -1,5 +1,7 @@
 #include "runtime/tensor.h"
 
+#include <functional>
+
 #include <utility>
 
 namespace qk {
@@ -27,6 +29,13 @@ int64_t Tensor::size() const {
   int64_t count = 1;
   for (const int64_t extent : shape) count = checked_product({count, extent});
   return count;
+}
+
+bool Tensor::overlaps(const Tensor& other) const {
+  const auto before = [](const Tensor& a, const Tensor& b) {
+    return std::less_equal<>()(a.as<char>() + a.size() * item_bytes(a.dtype), b.as<char>());
+  };
+  return !before(*this, other) && !before(other, *this);
 }
 
 const Tensor& Tensor::expect(Dtype wanted) const {

@@ -22,6 +22,7 @@ struct Tensor {
   static Tensor empty(Shape shape, Dtype dtype = Dtype::f32);
 
   int64_t size() const;
+  bool overlaps(const Tensor& other) const;
   int64_t rank() const { return int64_t(shape.size()); }
 
   // Each refuses a tensor that differs.
@@ -41,6 +42,7 @@ struct Tensor {
   std::shared_ptr<void> data;
   Dtype dtype = Dtype::f32;
   Shape shape;
+  bool writable = true;
 };
 
 using OptionalTensor = std::optional<Tensor>;

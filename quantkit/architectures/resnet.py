@@ -29,12 +29,13 @@ class ResidualBlock(nn.Module):
     def __init__(self, convs: Sequence[nn.Conv2d], shortcut: nn.Conv2d | None, activation: str = "relu") -> None:
         self.convs, self.shortcut, self.activation = tuple(convs), shortcut, activation
 
-    def forward(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, ops: Backend, x: Tensor, batch: Batch, spend: bool = False) -> Tensor:
+        """With `spend`, the result may take the memory of `x`."""
         residual = x if self.shortcut is None else self.shortcut.forward(ops, x)
         for conv in self.convs[:-1]:
             # As in transformers, the config's activation follows the sum, and those within a block are ReLU.
             x = conv.forward(ops, x, "relu")
-        return self.convs[-1].forward(ops, x, self.activation, residual)
+        return self.convs[-1].forward(ops, x, self.activation, residual, spend or self.shortcut is not None)
 
 
 class ResNet(Architecture):
@@ -50,7 +51,7 @@ class ResNet(Architecture):
     ) -> None:
         self.channels = stem.source.shape[1]
         self.stem = nn.Sequential(stem, nn.Activation(activation), nn.MaxPool2d(3, 2, 1))
-        self.blocks = list(blocks)
+        self.blocks: list[ResidualBlock] = list(blocks)
         self.readout = nn.Sequential(nn.GlobalAvgPool(), *([last[0]] if last else []))
         task, labels = ("image-classification", last[1]) if last else ("embeddings", ())
         self.traits = Traits(task, ("pixel_values",), labels=labels, multi_label=multi_label)
@@ -63,6 +64,12 @@ class ResNet(Architecture):
 
     def finish(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
         return self.readout.forward(ops, x)
+
+    def forward(self, ops: Backend, batch: Batch) -> Tensor:
+        x = self.begin(ops, batch)
+        for block in self.blocks:
+            x = block.forward(ops, x, batch, spend=True)
+        return self.finish(ops, x, batch)
 
 
 def _unit(

@@ -50,8 +50,9 @@ class LogitComparison(NamedTuple):
 
 
 class Backend(Protocol):
-    """No operation changes its inputs, save `write` and attention's cache. A bad shape or index is an InputError.
+    """No operation changes its inputs, save `write`, attention's cache and a residual that is spent.
 
+    A bad shape or index is an InputError.
     A result is the same on every run and with any number of threads, and NaN in an input reaches the output.
     `activation` is None or one of `specs.ACTIVATION_FUNCTIONS`.
     """
@@ -88,8 +89,18 @@ class Backend(Protocol):
 
     def pack_conv(self, spec: ConvSpec) -> Packed: ...
 
-    def conv(self, x: Tensor, layer: Packed, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        """activation(convolution + bias + residual), NHWC in and out."""
+    def conv(
+        self,
+        x: Tensor,
+        layer: Packed,
+        activation: str | None = None,
+        residual: Tensor | None = None,
+        spend: bool = False,
+    ) -> Tensor:
+        """activation(convolution + bias + residual), NHWC in and out.
+
+        With `spend`, nothing will read `residual` again, so the result may take its memory.
+        """
 
     def pack_norm(self, spec: NormSpec) -> Packed: ...
 

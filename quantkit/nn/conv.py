@@ -11,7 +11,7 @@ from quantkit.backends import Backend, Packed, Tensor
 from quantkit.backends.specs import ConvSpec
 from quantkit.base.errors import InputError, check_count
 from quantkit.nn.module import float_vector
-from quantkit.nn.weighted import Weighted, announce
+from quantkit.nn.weighted import Weighted, announce, is_observed
 from quantkit.quant import QTensor, Scheme
 from quantkit.quant.matrices import Weight, scale_outputs
 
@@ -74,9 +74,17 @@ class Conv2d(Weighted):
         kernel = self.kernel() if self.gain is None else scale_outputs(self.kernel(), self.gain)
         return ops.pack_conv(ConvSpec(kernel, self.bias, self.plan, *self.window(), self.groups, self.path))
 
-    def forward(self, ops: Backend, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        ops: Backend,
+        x: Tensor,
+        activation: str | None = None,
+        residual: Tensor | None = None,
+        spend: bool = False,
+    ) -> Tensor:
         announce((self,), x)
-        return ops.conv(x, self.packed(ops), activation, residual)
+        # An observer may have kept the residual, as an earlier layer's input.
+        return ops.conv(x, self.packed(ops), activation, residual, spend and not is_observed())
 
     def apply(self, ops: Backend, x: np.ndarray) -> np.ndarray:
         if x.ndim != 2 + self.axes:

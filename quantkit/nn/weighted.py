@@ -36,6 +36,10 @@ def observe(observer: Observer) -> Iterator[None]:
         _observers.reset(token)
 
 
+def is_observed() -> bool:
+    return bool(_observers.get())
+
+
 def announce(layers: tuple[Weighted, ...], x: Tensor) -> None:
     for observer in _observers.get():
         observer(layers, x)

@@ -102,8 +102,15 @@ class _Counting(NativeBackend):
     def pack_conv(self, spec: ConvSpec) -> Packed:
         return super().pack_conv(spec), math.prod(spec.weight.shape[1:])
 
-    def conv(self, x: Tensor, layer: Packed, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        y = super().conv(x, layer[0], activation, residual)
+    def conv(
+        self,
+        x: Tensor,
+        layer: Packed,
+        activation: str | None = None,
+        residual: Tensor | None = None,
+        spend: bool = False,
+    ) -> Tensor:
+        y = super().conv(x, layer[0], activation, residual, spend)
         self.products += 2 * y.size * layer[1]
         return y
 

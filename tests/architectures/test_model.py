@@ -133,6 +133,15 @@ def test_int8_activations_of_one_sample_owe_nothing_to_the_others(variant, name)
         assert np.array_equal(model(**inputs)[0], model(**other)[0])
 
 
+@pytest.mark.parametrize("name", ["resnet", "resnet-timm"])
+def test_an_observer_may_keep_what_it_sees(variant, name):
+    model, seen = quantkit.load(variant(name)), []
+    with nn.observe(lambda layers, x: seen.append((x, x.copy()))):
+        observed = model(**variant_inputs(name))
+    assert seen and all(np.array_equal(kept, copy) for kept, copy in seen)
+    assert np.array_equal(model(**variant_inputs(name)), observed)
+
+
 @pytest.mark.parametrize(
     ("name", "inputs", "words"),
     [

@@ -110,6 +110,30 @@ def test_a_result_passed_straight_on_gives_what_a_copy_of_it_gives(ops, kind, si
         np.testing.assert_array_equal(straight, run_conv(ops, ops.download(y), following))
 
 
+@pytest.mark.parametrize("kind", ["channel-dynamic", "channel-dynamic_affine"])
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+def test_the_next_layer_sees_an_extreme_wherever_it_lies(ops, kind, activation):
+    x, spec = Geometry((3, 16, 5, 6), (37, 16, 1, 1)).operands(kind)
+    first, second = ops.pack_conv(spec), ops.pack_conv(Geometry((1, 37, 1, 1), (4, 37, 1, 1)).operands(kind)[1])
+    for extreme in (1e4, -1e4, np.nan, -np.nan, np.inf):
+        for place in [(0, 0, 0, 0), (0, 4, 5, 31), (1, 0, 0, 17), (1, 2, 3, 36), (2, 4, 5, 9)]:
+            residual = normal(3, 5, 6, 37)
+            residual[place] = extreme
+            y = ops.conv(ops.upload(x), first, activation, ops.upload(residual))
+            copy = ops.upload(ops.download(y).copy())
+            np.testing.assert_array_equal(ops.download(ops.conv(y, second)), ops.download(ops.conv(copy, second)))
+
+
+@pytest.mark.parametrize("kind", ["f32", "block32-dynamic", "channel-dynamic_affine"])
+def test_a_spent_residual_gives_the_same_result(ops, kind):
+    for geometry in FAMILIES:
+        x, spec = geometry.operands(kind)
+        residual = normal(*spec.output_shape(x.shape))
+        spent = ops.conv(ops.upload(x), ops.pack_conv(spec), "relu", ops.upload(residual.copy()), spend=True)
+        np.testing.assert_array_equal(ops.download(spent), run_conv(ops, x, spec, "relu", residual))
+        formulas.assert_within(ops.download(spent), *formulas.conv(x, spec, "relu", residual))
+
+
 @pytest.mark.parametrize("kind", ROUNDED_KINDS)
 @pytest.mark.parametrize("size", [0, 1e-45, 1e-38])
 def test_a_zero_or_denormal_image_gives_the_bias(ops, kind, size):

@@ -32,6 +32,13 @@ def test_threads_do_not_change_a_product(ops_name, kind, rows):
     assert_same_with_any_threads(ops_name, lambda ops: run_linear(ops, x, spec, "gelu"))
 
 
+@pytest.mark.parametrize("rows", [205, 500, 1031])
+def test_every_division_into_bands_covers_the_rows(ops_name, rows):
+    x, spec = uneven(rows, 32), linear_spec("channel-dynamic", 70, 32)
+    first, *others = (run_linear(backend_named(ops_name, threads), x, spec) for threads in (1, 3, 4, 12))
+    assert all(np.array_equal(other, first) for other in others)
+
+
 @pytest.mark.parametrize("kind", ["f32", "block32-dynamic", "channel-dynamic_affine"])
 @pytest.mark.parametrize("geometry", ["deep", "many_pixels", "depthwise"])
 def test_threads_do_not_change_a_convolution(ops_name, kind, geometry):

@@ -59,6 +59,7 @@ QK_INLINE Ints operator^(Ints a, Ints b) { return {_mm256_xor_si256(a.v, b.v)}; 
 QK_INLINE Ints operator<<(Ints a, int bits) { return {_mm256_slli_epi32(a.v, bits)}; }
 QK_INLINE Ints operator>>(Ints a, int bits) { return {_mm256_srli_epi32(a.v, bits)}; }
 QK_INLINE Ints max(Ints a, Ints b) { return {_mm256_max_epi32(a.v, b.v)}; }
+QK_INLINE Ints max_unsigned(Ints a, Ints b) { return {_mm256_max_epu32(a.v, b.v)}; }
 
 QK_INLINE Ints as_ints(Floats x) { return {_mm256_castps_si256(x.v)}; }
 QK_INLINE Floats as_floats(Ints x) { return {_mm256_castsi256_ps(x.v)}; }

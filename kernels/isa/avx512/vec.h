@@ -57,6 +57,7 @@ QK_INLINE Ints operator^(Ints a, Ints b) { return {_mm512_xor_si512(a.v, b.v)}; 
 QK_INLINE Ints operator<<(Ints a, int bits) { return {_mm512_slli_epi32(a.v, bits)}; }
 QK_INLINE Ints operator>>(Ints a, int bits) { return {_mm512_srli_epi32(a.v, bits)}; }
 QK_INLINE Ints max(Ints a, Ints b) { return {_mm512_max_epi32(a.v, b.v)}; }
+QK_INLINE Ints max_unsigned(Ints a, Ints b) { return {_mm512_max_epu32(a.v, b.v)}; }
 
 QK_INLINE Ints as_ints(Floats x) { return {_mm512_castps_si512(x.v)}; }
 QK_INLINE Floats as_floats(Ints x) { return {_mm512_castsi512_ps(x.v)}; }

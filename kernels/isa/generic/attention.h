@@ -74,7 +74,8 @@ void set_query(const QueryGroup& group, int row, const float* query, int64_t hea
   });
 }
 
-void product(const float* group, const float* panel, int64_t depth, int rows, bool accumulate, float* sums) {
+void product(const float* group, const float* panel, int64_t depth, int rows, bool accumulate, float* sums,
+             Scattered* meanwhile) {
   Tile tile{};
   tile.inputs = reinterpret_cast<const uint8_t*>(group);
   tile.weights = reinterpret_cast<const uint8_t*>(panel);
@@ -82,6 +83,7 @@ void product(const float* group, const float* panel, int64_t depth, int rows, bo
   tile.blocks = 1;
   tile.span = depth;
   tile.accumulate = accumulate;
+  tile.scattered = meanwhile;
   tile_kernel<FloatTiles<Storage::f32>>(tile, rows);
 }
 
@@ -165,21 +167,21 @@ void weigh(QueryGroup& group, const Scores scores, int64_t head_dim, float* weig
   }
 }
 
-void advance(QueryGroup& group, const History& past, int64_t slab, float* scratch) {
+void advance(QueryGroup& group, const History& past, int64_t slab, float* scratch, Scattered (&meanwhile)[2]) {
   const int64_t begin = larger(slab, group.first_seen[0] / kPanelWidth * kPanelWidth);
   const int64_t end = smaller(slab + kKeySlab, group.end_seen[group.rows - 1]), dim = past.head_dim;
   if (begin >= end) return;
   const Scores scores{scratch, begin, (end + kPanelWidth - 1) / kPanelWidth * kPanelWidth};
   float* weights = scratch + kGroupRows * kKeySlab;
   for (int64_t key = begin; key < end; key += kPanelWidth) {
-    product(group.queries, past.keys + key * dim, dim, group.rows, false, scores.at(0, key));
+    product(group.queries, past.keys + key * dim, dim, group.rows, false, scores.at(0, key), &meanwhile[0]);
   }
   if (group.reach >= 0) add_relative_bias(group, scores);
   hide_unseen(group, scores);
   weigh(group, scores, dim, weights);
   for (int64_t at = 0; at < dim; at += kPanelWidth) {
     const float* values = past.values + at * past.room + begin * kPanelWidth;
-    product(weights, values, end - begin, group.rows, group.started, group.outputs + at * kGroupRows);
+    product(weights, values, end - begin, group.rows, group.started, group.outputs + at * kGroupRows, &meanwhile[1]);
   }
   group.started = true;
 }

@@ -193,6 +193,12 @@ QK_NOINLINE void finish_tile(const Epilogue& given) {
 
 void finish(const Epilogue& given) {
   with_activation(given.activation, [&]<Activation kKind>() { finish_tile<kKind>(given); });
+  if (!given.extremes) return;
+  Extremes extremes(given.extremes);
+  for (int row = 0; row < given.rows; ++row) {
+    const float* out = given.out + row * given.stride;
+    for_vectors(given.columns, [&](int64_t at, int64_t n) { extremes.include(load_some(out + at, n)); });
+  }
 }
 
 }  // namespace

@@ -21,12 +21,16 @@ QK_INLINE Floats row_scales(const Rounding& how, const float* x, int64_t stride,
 
 QK_INLINE Floats inverse_of(Floats scale) { return if_less(scale, splat(FLT_MIN), splat(0.0f), splat(1.0f) / scale); }
 
+// Memory's latency, in the bytes that are rounded meanwhile.
+constexpr int kSpansAhead = 4 << 10;
+
 // Into one of kRows rows whose chunks take turns. Returns the codes' sums, lane by lane.
 template <int kRows, class Code>
 QK_INLINE Ints round_span(const Rounding& how, const float* x, float inverse, int32_t zero_point, Code* out) {
   const Floats least = splat(float((how.affine ? -128 : -127) - zero_point)), most = splat(float(127 - zero_point));
   Ints sum = splat(0);
   for (const float* end = x + how.span; x != end; x += kChunk, out += kRows * kChunk) {
+    if constexpr (kRows == 1) fetch_line(reinterpret_cast<std::uintptr_t>(x) + kSpansAhead);
     QK_UNROLL
     for (int lane = 0; lane < kChunk; lane += kLanes) {
       const Ints codes = to_ints(min(max(load(x + lane) * splat(inverse), least), most)) + splat(zero_point);

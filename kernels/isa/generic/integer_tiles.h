@@ -8,8 +8,6 @@
 //   widen(sum)                 where `add` keeps two 16-bit sums a lane, good for kNarrowSpan inputs: their total
 #pragma once
 
-#include "isa/generic/group_rounding.h"
-#include "isa/generic/rounding.h"
 #include "isa/generic/tiles.h"
 
 namespace qk {
@@ -17,6 +15,8 @@ namespace {
 
 // 16 products of at most 15 * 128 fit in 16 bits.
 constexpr int kNarrowSpan = 32;
+// Where a row's entries lie in a BlockHeader, in words from its `start`.
+constexpr int kScales = offsetof(BlockHeader, scale) / 4, kZeroPoints = offsetof(BlockHeader, zero_point) / 4;
 
 QK_INLINE Ints splat_word(const uint8_t* from) {
   int32_t word;
@@ -28,9 +28,9 @@ QK_INLINE Ints splat_word(const uint8_t* from) {
 QK_NOINLINE void scale_block(const Tile& tile, const uint8_t* block, const int32_t* header, const int32_t* sums,
                              int rows, bool accumulate, float* out) {
   const BlockScales weights(tile, block);
-  const auto* scales = reinterpret_cast<const float*>(header + offsetof(BlockHeader, scale) / 4);
+  const auto* scales = reinterpret_cast<const float*>(header + kScales);
   const int32_t* row_sums = header + offsetof(BlockHeader, sum) / 4;
-  const int32_t* zero_points = header + offsetof(BlockHeader, zero_point) / 4;
+  const int32_t* zero_points = header + kZeroPoints;
   const auto each_row = [&](bool weight_points, bool input_points) QK_LAMBDA {
     const Floats scale[2] = {weights.scale(0), weights.scale(1)};
     const int32_t bias = tile.biased ? kFloatBias : 0;
@@ -97,8 +97,9 @@ class IntegerTile {
     }
   }
 
-  // Short blocks with f16 scales, where scaling is a fifth of the work.
-  static QK_NOINLINE void run_biased(const Tile& tile, int first) {
+  // Short blocks with no zero points, where scaling is a fifth of the work. Biased ones have f16 scales, others f32.
+  template <bool kBiased>
+  static QK_NOINLINE void run_short(const Tile& tile, int first) {
     float* out = tile.sums + first * kPanelWidth;
     Floats held[kSums];
     if constexpr (kHeld) {
@@ -112,7 +113,7 @@ class IntegerTile {
       const int32_t* header = at.header(first);
       const uint8_t* block = at.weights;
       at.inputs += offsetof(BlockHeader, sum);
-      at.weights += 2 * kPanelWidth;
+      at.weights += (kBiased ? 2 : 4) * kPanelWidth;
       Ints sums[kSums];
       each_sum([&](int sum) QK_LAMBDA { sums[sum] = splat(kNarrow ? 0 : header[sum / 2 % kRows]); });
       add_span(sums, at, span);
@@ -120,10 +121,54 @@ class IntegerTile {
       QK_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         const int sum = 2 * kRows * panel;
-        scale_biased(sums + sum, block + panel * at.apart, header, held + sum, out + sum * kLanes);
+        scale_short<kBiased>(sums + sum, block + panel * at.apart, header, held + sum, out + sum * kLanes);
       }
     }
     if constexpr (kHeld) each_sum([&](int sum) QK_LAMBDA { store(out + sum * kLanes, held[sum]); });
+  }
+
+  // One block with f32 scales, applied in the registers. `kAffine` rows share a zero point. With `kFinishing`, results
+  // go straight to the output, through a ReLU at most, and affine ones keep the ending's extremes.
+  template <bool kAffine, bool kFinishing, bool kAdding>
+  static QK_NOINLINE void run_whole(const Tile& tile, int first, const Epilogue& ending) {
+    Cursor at{tile.inputs + first * kRowBytes, tile.weights, 0, Fetcher(tile)};
+    const int32_t* header = at.header(first);
+    at.inputs += tile.header_bytes;
+    at.weights += 4 * kPanelWidth;
+    Ints shared[2], sums[kSums];
+    for (int vector = 0; kAffine && vector < 2; ++vector) {
+      shared[vector] = load_ints(tile.column_sums + vector * kLanes) * splat(header[kZeroPoints]);
+    }
+    each_sum([&](int sum) QK_LAMBDA {
+      sums[sum] = splat(header[sum / 2]);
+      if constexpr (kAffine) sums[sum] = sums[sum] - shared[sum % 2];
+    });
+    add_span(sums, at, tile.span);
+    QK_OPAQUE(header);
+    const float* row_scales = reinterpret_cast<const float*>(header + kScales);
+    const Floats scale[2] = {as_floats(load_ints(tile.weights)), as_floats(load_ints(tile.weights + kVectorBytes))};
+    const Floats bias[2] = {load(ending.bias), load(ending.bias + kLanes)};
+    const Floats floor = as_floats(splat(ending.activation == Activation::relu ? 0 : kInfinityBits | kSignBit));
+    const int64_t stride = kFinishing ? ending.stride : kPanelWidth;
+    float* out = (kFinishing ? ending.out : tile.sums) + first * stride;
+    const float* residual = kAdding ? ending.residual + first * stride : nullptr;
+    const auto write = [&](auto visit) QK_LAMBDA {
+      each_sum([&](int sum) QK_LAMBDA {
+        const int64_t place = sum / 2 * stride + sum % 2 * kLanes;
+        Floats y = to_floats(sums[sum]) * splat(row_scales[sum / 2]) * scale[sum % 2];
+        if constexpr (kFinishing) y = y + bias[sum % 2];
+        if constexpr (kAdding) y = y + load(residual + place);
+        if constexpr (kFinishing) y = max(floor, y);
+        store(out + place, y);
+        visit(y);
+      });
+    };
+    if constexpr (kAffine && kFinishing) {
+      Extremes extremes(ending.extremes);
+      write([&](Floats y) QK_LAMBDA { extremes.include(y); });
+    } else {
+      write([](Floats) QK_LAMBDA {});
+    }
   }
 
  private:
@@ -196,53 +241,35 @@ class IntegerTile {
     } while (at.inputs != end);
   }
 
-  static QK_INLINE void scale_biased(const Ints* sums, const uint8_t* block, const int32_t* header, Floats* held,
-                                     float* out) {
+  template <bool kBiased>
+  static QK_INLINE void scale_short(const Ints* sums, const uint8_t* block, const int32_t* header, Floats* held,
+                                    float* out) {
     QK_UNROLL
     for (int vector = 0; vector < 2; ++vector) {
       // An f16 scale times the bias is exact, so one fused operation both removes the bias and scales the sum.
-      const Floats scale = load_halves(block + vector * kLanes * 2), bias = scale * splat(-0x1.8p23f);
+      const Floats scale =
+          kBiased ? load_halves(block + vector * kLanes * 2) : as_floats(load_ints(block + vector * kVectorBytes));
+      const Floats bias = scale * splat(-0x1.8p23f);
       if constexpr (kRows > 1) QK_OPAQUE(header);
       QK_UNROLL
       for (int row = 0; row < kRows; ++row) {
         Ints sum = sums[2 * row + vector];
         if constexpr (kNarrow) sum = Dot::widen(sum) + splat(header[row]);
-        const Floats scaled = kFused ? fma(as_floats(sum), scale, bias) : (as_floats(sum) - splat(0x1.8p23f)) * scale;
-        const float row_scale = reinterpret_cast<const float*>(header + offsetof(BlockHeader, scale) / 4)[row];
+        const Floats row_scale = splat(reinterpret_cast<const float*>(header + kScales)[row]);
+        const Floats scaled = !kBiased ? to_floats(sum) * row_scale
+                              : kFused ? fma(as_floats(sum), scale, bias)
+                                       : (as_floats(sum) - splat(0x1.8p23f)) * scale;
+        const Floats factor = kBiased ? row_scale : scale;
         float* at = out + row * kPanelWidth + vector * kLanes;
         if constexpr (kHeld) {
-          held[2 * row + vector] = fma(scaled, splat(row_scale), held[2 * row + vector]);
+          held[2 * row + vector] = fma(scaled, factor, held[2 * row + vector]);
         } else {
-          store(at, fma(scaled, splat(row_scale), load(at)));
+          store(at, fma(scaled, factor, load(at)));
         }
       }
     }
   }
 };
-
-template <class Dot, int kBits>
-struct IntegerTiles {
-  template <int kRows, int kPanels>
-  static void run(const Tile& tile, int first) {
-    using Kernel = IntegerTile<Dot, kBits, kRows, kPanels>;
-    if (!tile.biased || (Kernel::kNarrow && tile.span > kNarrowSpan)) return Kernel::run(tile, first);
-    if constexpr (kRows > 6) {  // six rows already hide the product's latency, and leave registers for the float sums
-      in_halves(tile, first, kRows,
-                [](const Tile& half, int row, int) { IntegerTile<Dot, kBits, kRows / 2, 1>::run_biased(half, row); });
-    } else {
-      Kernel::run_biased(tile, first);
-    }
-  }
-};
-
-template <class Dot, int kBits>
-constexpr IntegerKernels integer_kernels() {
-  using Code = typename Dot::Code;
-  int32_t offset = 8;
-  if constexpr (kBits == 8) offset = Dot::kOffset;
-  return {sizeof(Code),      offset,           round_row<Code>, tile_kernel<IntegerTiles<Dot, kBits>>,
-          round_group<Code>, round_spans<Code>};
-}
 
 }  // namespace
 }  // namespace qk

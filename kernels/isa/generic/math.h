@@ -16,6 +16,9 @@ constexpr int32_t kSignBit = INT32_MIN, kInfinityBits = 0x7F800000, kNanBits = 0
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t larger(int64_t a, int64_t b) { return a < b ? b : a; }
 
+// Into the second-level cache. The address need not lie within an array.
+QK_INLINE void fetch_line(std::uintptr_t address) { QK_PREFETCH_L2(reinterpret_cast<const void*>(address)); }
+
 // The first `count` floats, where there may be fewer than a vector holds.
 QK_INLINE Floats load_some(const float* from, int64_t count, float fill = 0) {
   if (count >= kLanes) return load(from);
@@ -55,6 +58,26 @@ QK_INLINE float sum_of(Floats x) {
 QK_INLINE float max_of(Floats x) {
   return first(across_lanes(x, [](Floats a, Floats b) { return max(a, b); }));
 }
+
+// Keeps an Epilogue's `extremes`. Read as integers, the largest signed bits are the highest float that is not negative,
+// and the largest unsigned ones the lowest that is. A NaN passes every float of its sign.
+class Extremes {
+ public:
+  QK_INLINE explicit Extremes(float* kept) : kept_(kept), high_(load_ints(kept)), low_(load_ints(kept + kLanes)) {}
+  QK_INLINE ~Extremes() {
+    store(kept_, as_floats(high_));
+    store(kept_ + kLanes, as_floats(low_));
+  }
+
+  QK_INLINE void include(Floats x) {
+    high_ = max(high_, as_ints(x));
+    low_ = max_unsigned(low_, as_ints(x));
+  }
+
+ private:
+  float* kept_;
+  Ints high_, low_;
+};
 
 QK_INLINE Floats abs(Floats x) { return as_floats(as_ints(x) & splat(~kSignBit)); }
 QK_INLINE Floats operator-(Floats x) { return as_floats(as_ints(x) ^ splat(kSignBit)); }

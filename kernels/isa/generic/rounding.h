@@ -59,8 +59,9 @@ struct BlockRanges {
   int32_t zero_point[kLanes];
 };
 
-template <class Code>
-void round_row(const Rounding& given, const float* x, uint8_t* group, int row) {
+// A symmetric scale that was found from the values leaves nothing to clamp.
+template <class Code, bool kClamped>
+void round_row_blocks(const Rounding& given, const float* x, uint8_t* group, int row, std::uintptr_t ahead, int step) {
   const Rounding how = given;
   const int64_t block_bytes = how.header_bytes + how.span * kGroupRows * int64_t(sizeof(Code));
   for (int64_t done = 0; done < how.blocks; done += kLanes, group += kLanes * block_bytes) {
@@ -74,9 +75,12 @@ void round_row(const Rounding& given, const float* x, uint8_t* group, int row) {
       Code* out = reinterpret_cast<Code*>(group + block * block_bytes + how.header_bytes) + row * kChunk;
       Ints sum = splat(0);
       for (const float* end = x + how.span; x != end; x += kChunk, out += kGroupRows * kChunk) {
+        fetch_line(ahead);
+        ahead += step;
         QK_UNROLL
         for (int lane = 0; lane < kChunk; lane += kLanes) {
-          const Ints codes = to_ints(min(max(load(x + lane) * inverse, least), most)) + zero_point;
+          const Floats steps = load(x + lane) * inverse;
+          const Ints codes = kClamped ? to_ints(min(max(steps, least), most)) + zero_point : to_ints(steps);
           store(out + lane, codes);
           sum = sum + codes;
         }
@@ -97,6 +101,12 @@ void round_row(const Rounding& given, const float* x, uint8_t* group, int row) {
       }
     }
   }
+}
+
+template <class Code>
+void round_row(const Rounding& how, const float* x, uint8_t* group, int row, std::uintptr_t ahead, int step) {
+  (how.affine || how.fixed ? round_row_blocks<Code, true> : round_row_blocks<Code, false>)(how, x, group, row, ahead,
+                                                                                           step);
 }
 
 }  // namespace

@@ -45,11 +45,20 @@ QK_INLINE Floats lane_butterflies(Floats x, int size) {
 
 // Runs of kVectors vectors, held in registers.
 template <int kVectors>
-void butterflies(const float* x, float* y, int64_t count, Floats gain) {
+void butterflies(const float* x, const float* multipliers, float* y, int64_t count, Floats gain, std::uintptr_t ahead) {
   for (int64_t at = 0; at < count; at += kVectors * kLanes) {
+    QK_UNROLL
+    for (int line = 0; line < kVectors * kVectorBytes / 2; line += kCacheLine)
+      fetch_line(ahead + at * sizeof *x / 2 + line);
     Floats run[kVectors];
     QK_UNROLL
-    for (int index = 0; index < kVectors; ++index) run[index] = lane_butterflies(load(x + at + index * kLanes), kLanes);
+    for (int index = 0; index < kVectors; ++index) run[index] = load(x + at + index * kLanes);
+    if (multipliers) {
+      QK_UNROLL
+      for (int index = 0; index < kVectors; ++index) run[index] = run[index] * load(multipliers + at + index * kLanes);
+    }
+    QK_UNROLL
+    for (int index = 0; index < kVectors; ++index) run[index] = lane_butterflies(run[index], kLanes);
     QK_UNROLL
     for (int distance = 1; distance < kVectors; distance *= 2) {
       QK_UNROLL
@@ -65,14 +74,16 @@ void butterflies(const float* x, float* y, int64_t count, Floats gain) {
   }
 }
 
-void hadamard(const float* x, float* y, int64_t count, int size, float gain) {
+void hadamard(const float* x, const float* multipliers, float* y, int64_t count, int size, float gain,
+              std::uintptr_t ahead) {
   if (size <= kLanes) {
+    if (multipliers) multiply(x, multipliers, y, count), x = y;
     return for_vectors(count, [=](int64_t at, int64_t n) {
       store_some(y + at, lane_butterflies(load_some(x + at, n), size) * splat(gain), n);
     });
   }
-  if (size == 2 * kLanes) return butterflies<2>(x, y, count, splat(gain));
-  butterflies<4>(x, y, count, splat(size == 4 * kLanes ? gain : 1.0f));
+  if (size == 2 * kLanes) return butterflies<2>(x, multipliers, y, count, splat(gain), ahead);
+  butterflies<4>(x, multipliers, y, count, splat(size == 4 * kLanes ? gain : 1.0f), ahead);
   for (int64_t distance = 4 * kLanes; distance < size; distance *= 2) {
     const Floats factor = splat(2 * distance == size ? gain : 1.0f);
     for (int64_t at = 0; at < count; at += kLanes) {
@@ -119,6 +130,8 @@ QK_INLINE float row_sum(int64_t count, Term term) {
 
 void norm(const RowNorm& given, const float* x, float* y, int64_t count) {
   const RowNorm how = given;
+  // The passes wait on each other, which leaves time to fetch the rows that follow.
+  const auto next_x = reinterpret_cast<std::uintptr_t>(x + count), next_y = reinterpret_cast<std::uintptr_t>(y + count);
   // The mean is kept in two parts: far from zero, one float cannot hold it as finely as the values differ.
   float mean = 0, drift = 0;
   const auto centred = [&](int64_t at, int64_t n) { return load_some(x + at, n, mean) - splat(mean); };
@@ -127,6 +140,7 @@ void norm(const RowNorm& given, const float* x, float* y, int64_t count) {
     drift = row_sum(count, centred) / float(count);
   }
   const double squares = row_sum(count, [&](int64_t at, int64_t n) {
+    fetch_line(next_x + at * sizeof *x);
     const Floats value = centred(at, n);
     return value * value;
   });
@@ -134,6 +148,7 @@ void norm(const RowNorm& given, const float* x, float* y, int64_t count) {
   if (!(squares > 1e-25 && squares < 1e37 && squares > 4 * excess)) return wide_norm(how, x, y, count);
   const Floats inverse = splat(float(1 / norm_size(how, squares - excess, count)));
   for_vectors(count, [&](int64_t at, int64_t n) {
+    fetch_line(next_y + at * sizeof *y);
     Floats value = (centred(at, n) - splat(drift)) * inverse;
     if (how.weight) value = value * load_some(how.weight + at, n);
     if (how.bias) value = value + load_some(how.bias + at, n);

@@ -23,19 +23,32 @@ struct BlockScales {
   const uint8_t *scales, *zero_points, *codes;
 };
 
-// Brings in later weights, a little for each chunk.
+// Brings in later weights and scattered lines, a little for each chunk.
 class Fetcher {
  public:
-  QK_INLINE explicit Fetcher(const Tile& tile) : at_(tile.ahead), lines_(tile.ahead_lines) {}
+  QK_INLINE explicit Fetcher(const Tile& tile) : at_(tile.ahead), lines_(tile.ahead_lines), list_(tile.scattered) {
+    if (list_) next_ = list_->next, end_ = list_->end;
+  }
+  Fetcher(const Fetcher&) = delete;
+  QK_INLINE ~Fetcher() {
+    if (list_) list_->next = next_;
+  }
 
   QK_INLINE void next() {
     QK_ROLLED
-    for (int line = lines_; line > 0; --line, at_ += kCacheLine) QK_PREFETCH_L2(reinterpret_cast<const void*>(at_));
+    for (int line = lines_; line > 0; --line, at_ += kCacheLine) fetch_line(at_);
+    if (next_ == end_) return;
+    const std::uintptr_t *stop = next_ + smaller(list_->each, end_ - next_), base = list_->base;
+    QK_ROLLED
+    do fetch_line(base + *next_);
+    while (++next_ != stop);
   }
 
  private:
   std::uintptr_t at_;
   int lines_;
+  Scattered* list_;
+  const std::uintptr_t *next_ = nullptr, *end_ = nullptr;
 };
 
 // Streams are left to the processor's own prefetcher, which reaching further ahead than this disturbs.

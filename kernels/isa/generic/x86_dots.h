@@ -1,7 +1,7 @@
 // Integer products on x86 without VNNI, for the vector type whose vec.h comes first.
 #pragma once
 
-#include "isa/generic/integer_tiles.h"
+#include "isa/generic/integer_kernels.h"
 
 // Given intrinsics, GCC reorders a tile's sums until they spill. On Zen 3, this order also keeps the additions off the
 // multipliers' pipes most often.

@@ -2,7 +2,7 @@
 #include "isa/neondot/vec.h"
 
 #include "isa/generic/float_kernels.h"
-#include "isa/generic/integer_tiles.h"
+#include "isa/generic/integer_kernels.h"
 
 namespace qk {
 namespace {

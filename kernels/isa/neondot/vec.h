@@ -64,6 +64,7 @@ QK_INLINE Ints operator^(Ints a, Ints b) { return {veorq_u32(a.v, b.v)}; }
 QK_INLINE Ints operator<<(Ints a, int bits) { return {vshlq_u32(a.v, vdupq_n_s32(bits))}; }
 QK_INLINE Ints operator>>(Ints a, int bits) { return {vshlq_u32(a.v, vdupq_n_s32(-bits))}; }
 QK_INLINE Ints max(Ints a, Ints b) { return from_signed(vmaxq_s32(as_signed(a), as_signed(b))); }
+QK_INLINE Ints max_unsigned(Ints a, Ints b) { return {vmaxq_u32(a.v, b.v)}; }
 
 QK_INLINE Ints as_ints(Floats x) { return {vreinterpretq_u32_f32(x.v)}; }
 QK_INLINE Floats as_floats(Ints x) { return {vreinterpretq_f32_u32(x.v)}; }

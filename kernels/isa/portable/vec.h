@@ -79,6 +79,7 @@ inline Ints max(Ints a, Ints b) {
   const Lanes<int32_t> left = lanes_of<int32_t>(a), right = lanes_of<int32_t>(b);
   return from_lanes(where_less(right, left, left, right));
 }
+inline Ints max_unsigned(Ints a, Ints b) { return {where_less(b.v, a.v, a.v, b.v)}; }
 
 inline Ints as_ints(Floats x) { return from_lanes(x.v); }
 inline Floats as_floats(Ints x) { return {lanes_of<float>(x)}; }

@@ -83,7 +83,9 @@ class CudaBackend:
     def pack_conv(self, spec: specs.ConvSpec) -> Conv:
         return Conv(spec)
 
-    def conv(self, x: Tensor, layer: Conv, activation: str | None = None, residual: Tensor = None) -> Tensor:
+    def conv(
+        self, x: Tensor, layer: Conv, activation: str | None = None, residual: Tensor = None, spend: bool = False
+    ) -> Tensor:
         return layer(x, activation, residual)
 
     def pack_norm(self, spec: specs.NormSpec) -> Norm:

@@ -61,9 +61,14 @@ class NativeBackend:
         return images.convolution(self._engine, spec)
 
     def conv(
-        self, x: np.ndarray, layer: Packed, activation: str | None = None, residual: np.ndarray | None = None
+        self,
+        x: np.ndarray,
+        layer: Packed,
+        activation: str | None = None,
+        residual: np.ndarray | None = None,
+        spend: bool = False,
     ) -> np.ndarray:
-        return images.convolve(self._engine, x, layer, activation, residual)
+        return images.convolve(self._engine, x, layer, activation, residual, spend)
 
     def pack_norm(self, spec: specs.NormSpec) -> Packed:
         return images.group_norm(spec) if spec.kind == "group" else layers.row_norm(spec)

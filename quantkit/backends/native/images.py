@@ -18,10 +18,12 @@ class _Ranged(np.ndarray):
     ranges: np.ndarray | None = None
 
 
-def convolve(engine: Any, x: np.ndarray, layer: Any, activation: str | None, residual: np.ndarray | None) -> np.ndarray:
+def convolve(
+    engine: Any, x: np.ndarray, layer: Any, activation: str | None, residual: np.ndarray | None, spend: bool
+) -> np.ndarray:
     if isinstance(layer, extension.Depthwise):
         return layer.run(engine, x, layers.activation(activation), residual)
-    y, ranges = layer.run(engine, x, getattr(x, "ranges", None), layers.activation(activation), residual)
+    y, ranges = layer.run(engine, x, getattr(x, "ranges", None), layers.activation(activation), residual, spend)
     if ranges is not None:
         y = y.view(_Ranged)
         y.ranges = ranges

@@ -81,7 +81,12 @@ class ReferenceBackend:
 
     @quiet
     def conv(
-        self, x: np.ndarray, layer: specs.ConvSpec, activation: str | None = None, residual: np.ndarray | None = None
+        self,
+        x: np.ndarray,
+        layer: specs.ConvSpec,
+        activation: str | None = None,
+        residual: np.ndarray | None = None,
+        spend: bool = False,
     ) -> np.ndarray:
         return self._finish(products.conv(x, layer, self.threads), activation, residual)
 

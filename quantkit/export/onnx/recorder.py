@@ -102,7 +102,12 @@ class Recorder:
         return images.Convolution.of(self.g, spec, self._bias(spec.path or "conv", spec.bias), self.lone)
 
     def conv(
-        self, x: Value, layer: images.Convolution, activation: str | None = None, residual: Value | None = None
+        self,
+        x: Value,
+        layer: images.Convolution,
+        activation: str | None = None,
+        residual: Value | None = None,
+        spend: bool = False,
     ) -> Value:
         return self._finish(layer(self.g, x.name), layer.spec.output_shape(x.shape), activation, residual)
 

@@ -21,6 +21,19 @@ def test_a_row_is_the_same_alone_among_few_and_among_many(kernels, kind, outputs
         np.testing.assert_array_equal(ops.linear(x[:rows], layer, "silu"), among_many[:rows])
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.startswith("channel")])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+def test_a_full_group_ends_as_its_rows_do_alone(kernels, kind, activation):
+    ops, x = backend_named(kernels), uneven(24, 80)
+    x[:12] = np.abs(x[:12])  # so that affine rows share a zero point, as they do after a ReLU
+    layer = ops.pack_linear(LinearSpec(KINDS[kind].weight(70, 80), normal(70), KINDS[kind].plan))
+    for residual in (None, normal(24, 70)):
+        alone = [
+            ops.linear(x[[at]], layer, activation, None if residual is None else residual[[at]]) for at in range(24)
+        ]
+        np.testing.assert_array_equal(ops.linear(x, layer, activation, residual), np.concatenate(alone))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_sequence_is_the_same_alone_and_in_a_large_batch(kernels, causal):
     ops, lengths = backend_named(kernels), [300, 1, 33, 64, 7, 90]

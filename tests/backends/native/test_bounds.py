@@ -88,7 +88,7 @@ def rows(engine, v):
 def images(engine, v):
     x = normal(2, 6, 5, 16)
     conv = ext.Conv(engine, [codes(v, width=96)], [v(normal(6))], plan(v, 16), window(v), v(16), v(True))
-    conv.run(engine, v(x), v(normal(2, 2)), ext.Activation.none, v(normal(2, 3, 4, 6)))
+    conv.run(engine, v(x), v(normal(2, 2)), ext.Activation.none, v(normal(2, 3, 4, 6)), v(True))
     rounding = ext.InputPlan([], v(True), v(True), v(0.5), v(0))
     depthwise = ext.Depthwise(v(normal(6, 16)), v(normal(16)), v(normal(16)), rounding, window(v), v(16))
     depthwise.run(engine, v(x), ext.Activation.none, v(normal(2, 3, 4, 16)))

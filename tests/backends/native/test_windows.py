@@ -62,7 +62,7 @@ def test_convolutions(kernels):
         plan = draw.plan(draw.one_of(True, True, False), draw.one_of(False, not blocked))
         layer = draw.native.Conv(draw.engine, [weights] * groups, [None] * groups, plan, window, channels, blocked)
         ranges = draw.one_of(None, draw.array(2, 2) * draw.one_of(-1, 1, 3e38, np.nan))
-        layer.run(draw.engine, draw.images(channels * groups), ranges, draw.native.Activation.relu, None)
+        layer.run(draw.engine, draw.images(channels * groups), ranges, draw.native.Activation.relu, None, False)
 
     assert 30 < accepted(kernels, call) < 270
 

@@ -1,0 +1,86 @@
+// The table of integer kernels over an instruction set's `Dot`, and the choice among its tiles.
+#pragma once
+
+#include "isa/generic/group_rounding.h"
+#include "isa/generic/integer_tiles.h"
+#include "isa/generic/rounding.h"
+
+namespace qk {
+namespace {
+
+template <class Dot, int kBits>
+struct IntegerTiles {
+  template <int kRows, int kPanels>
+  static void run(const Tile& tile, int first) {
+    using Kernel = IntegerTile<Dot, kBits, kRows, kPanels>;
+    if (Kernel::kNarrow && tile.span > kNarrowSpan) return Kernel::run(tile, first);
+    if (tile.biased) return run_short<kRows, kPanels, true>(tile, first);
+    // This gives the same bits as `run`, so only the height that does most of the work is compiled.
+    if constexpr (kRows == kTileRows && kPanels == 1) {
+      if (tile.blocks > 1 && !tile.half_scales && !tile.zero_points) return run_short<kRows, 1, false>(tile, first);
+    }
+    Kernel::run(tile, first);
+  }
+
+  template <int kRows, int kPanels, bool kBiased>
+  static void run_short(const Tile& tile, int first) {
+    if constexpr (kRows > 6) {  // six rows already hide the product's latency, and leave registers for the float sums
+      in_halves(tile, first, kRows,
+                [](const Tile& half, int row, int) { run_short<kRows / 2, 1, kBiased>(half, row); });
+    } else {
+      IntegerTile<Dot, kBits, kRows, kPanels>::template run_short<kBiased>(tile, first);
+    }
+  }
+
+  static Done whole(const Tile& tile, const Epilogue& ending) {
+    if (tile.accumulate || tile.blocks > 1 || tile.half_scales || tile.zero_points || ending.rows < kGroupRows) {
+      return Done::nothing;
+    }
+    if (!tile.column_sums) return whole<false>(tile, ending);
+    const int32_t* zero_points = reinterpret_cast<const BlockHeader*>(tile.inputs)->zero_point;
+    const bool alike = !std::memcmp(zero_points, zero_points + 1, (kGroupRows - 1) * sizeof *zero_points);
+    return alike ? whole<true>(tile, ending) : Done::nothing;
+  }
+
+  template <bool kAffine>
+  static Done whole(const Tile& tile, const Epilogue& ending) {
+    using Kernel = IntegerTile<Dot, kBits, kTileRows, 1>;
+    const bool simple = ending.activation == Activation::none || ending.activation == Activation::relu;
+    const bool finishing = simple && !ending.gated && ending.columns == kPanelWidth && bool(ending.extremes) == kAffine;
+    const auto kernel = !finishing        ? Kernel::template run_whole<kAffine, false, false>
+                        : ending.residual ? Kernel::template run_whole<kAffine, true, true>
+                                          : Kernel::template run_whole<kAffine, true, false>;
+    if constexpr (kTileRows == kGroupRows) {
+      kernel(tile, 0, ending);
+    } else {
+      Tile part = tile;
+      for (int first = 0, unfetched = tile.ahead_lines; first < kGroupRows; first += kTileRows) {
+        part.ahead_lines = unfetched * kTileRows / (kGroupRows - first);
+        kernel(part, first, ending);
+        part.ahead += part.ahead_lines * tile.span / kChunk * kCacheLine;
+        unfetched -= part.ahead_lines;
+      }
+    }
+    return finishing ? Done::all : Done::sums;
+  }
+};
+
+template <class Dot, int kBits>
+constexpr IntegerKernels integer_kernels() {
+  using Code = typename Dot::Code;
+  using Tiles = IntegerTiles<Dot, kBits>;
+  IntegerKernels kernels{
+      .code_bytes = sizeof(Code),
+      .offset = 8,
+      .round_row = round_row<Code>,
+      .tile = tile_kernel<Tiles>,
+      .whole = nullptr,
+      .round_group = round_group<Code>,
+      .round_spans = round_spans<Code>,
+  };
+  if constexpr (kBits == 8) kernels.offset = Dot::kOffset, kernels.whole = Tiles::whole;
+  return kernels;
+}
+
+}  // namespace
+}  // namespace qk
