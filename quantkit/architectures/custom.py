@@ -23,7 +23,11 @@ def import_factory(target: str) -> Factory:
     place, _, name = target.rpartition(":")
     file = Path(place).absolute() if place.endswith(".py") else None
     module_name, folder = (file.stem, str(file.parent)) if file else (place, str(Path.cwd()))
-    if not all(part.isidentifier() for part in (*module_name.split("."), name)):
+    if file and "." in module_name:
+        raise InputError(
+            f"--architecture {target}: Python cannot import a file with another dot in its name. Rename it."
+        )
+    if not all(part.isidentifier() for part in (name, *(() if file else module_name.split(".")))):
         raise InputError(f"--architecture takes module:factory, not {brief(target)}.")
     if file and not file.is_file():
         raise InputError(f"--architecture {target}: no such file.")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.base.errors import InputError, brief
+from quantkit.base.words import counted
 from quantkit.checkpoint.stored import Stored
 from quantkit.quant.qtensor import count_non_finite
 from quantkit.quant.roles import TensorInfo
@@ -77,7 +78,7 @@ class Matrix:
         count = sum(map(count_non_finite, self.pieces()))
         where = f"{self.source.file}: " if isinstance(self.source, Stored) else ""
         return InputError(
-            f"{where}{brief(self.info.name)} has {count:,} NaN or infinite value{'s' * (count != 1)}. "
+            f"{where}{brief(self.info.name)} has {counted(count, 'NaN or infinite value')}. "
             "Mend the model, or --exclude this tensor."
         )
 

@@ -11,14 +11,8 @@ import numpy as np
 from quantkit.quant.arrays import namespace
 from quantkit.quant.inputs import InputPlan
 from quantkit.quant.qtensor import QTensor
-from quantkit.quant.scheme import Scheme
 
 Weight = np.ndarray | QTensor
-
-
-def quantize_weight(values: np.ndarray, scheme: Scheme, plan: InputPlan, input_axis: int) -> QTensor:
-    """MinMax codes for a weight whose input goes through `plan`."""
-    return QTensor.quantize(transformed(values, plan, input_axis), scheme, input_axis=input_axis)
 
 
 def transformed(values: np.ndarray, plan: InputPlan, input_axis: int) -> np.ndarray:

@@ -57,6 +57,11 @@ def test_the_array_example(cli):
     assert 30 < report["metrics"]["sqnr_db"]["value"] == pytest.approx(decibels, abs=0.5)
 
 
+def test_a_file_needs_no_name_that_import_takes():
+    Path("my net-2.py").write_text(NET)
+    assert quantkit.load("net.safetensors", architecture="my net-2.py:build").task == "tensors"
+
+
 @pytest.mark.peer
 def test_the_array_example_is_the_torch_model_that_it_names():
     import torch
@@ -98,6 +103,7 @@ def test_signals_go_in_and_come_out_with_channels_first():
         ("absent.py:build", "no such file"),
         ("my_net:biuld", "my_net.py has no function or class 'biuld'"),
         ("json.py:build", "Rename your file"),
+        ("net.v2.py:build", "another dot"),
         ("unfinished:build", "line 1"),
     ],
 )

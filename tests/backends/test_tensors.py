@@ -9,10 +9,9 @@ from quantkit.backends import Sequences
 from quantkit.backends.specs import ACTIVATION_FUNCTIONS, TOKEN_POOLINGS, TableSpec
 from quantkit.base.errors import InputError
 from quantkit.quant import InputPlan, QTensor, Rotate, Smooth
-from quantkit.quant.matrices import quantize_weight
 from support import formulas
 from support.backends import run
-from support.operands import BLOCK, CHANNEL, KINDS, normal
+from support.operands import BLOCK, CHANNEL, KINDS, normal, quantize_weight
 
 TABLE_KINDS = [name for name, kind in KINDS.items() if kind.plan.activations == "float"]
 SHAPES = [(1, 1), (3, 7), (2, 3, 67), (33, 1031), (0, 5)]

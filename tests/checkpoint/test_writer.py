@@ -13,9 +13,10 @@ from quantkit.checkpoint.origin import find_float
 from quantkit.checkpoint.writer import Entry, write_model
 from quantkit.execution import Threads
 from quantkit.quant import InputPlan, Rotate, Smooth
-from quantkit.quant.matrices import quantize_weight, restored, restored_rows
+from quantkit.quant.matrices import restored, restored_rows
 from quantkit.quant.sources import Held
 from support.files import write_raw, write_tensors
+from support.operands import quantize_weight
 
 RANDOM = np.random.default_rng(0)
 SCHEMES = [

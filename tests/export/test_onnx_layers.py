@@ -14,8 +14,8 @@ from quantkit.export.onnx.graph import Graph
 from quantkit.export.onnx.recorder import FreeSequences, Recorder, Value
 from quantkit.export.onnx.tokens import Grid
 from quantkit.quant import InputPlan, QTensor, Rotate, Smooth
-from quantkit.quant.matrices import quantize_weight
 from quantkit.quant.sources import Held
+from support.operands import quantize_weight
 
 REFERENCE = get_backend("reference", 1)
 DYNAMIC, FLOAT = InputPlan("dynamic"), InputPlan()

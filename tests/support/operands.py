@@ -6,6 +6,7 @@ import numpy as np
 
 from quantkit.quant import InputPlan, QTensor, Scheme
 from quantkit.quant.arrays import BFLOAT16
+from quantkit.quant.matrices import transformed
 
 FLOAT = InputPlan()
 DYNAMIC = InputPlan("dynamic")
@@ -79,3 +80,8 @@ def with_codes(codes, scheme, zero_point=None):
     """A weight with exactly these codes, at scale 1."""
     codes = np.asarray(codes)
     return QTensor.quantize(codes - (zero_point or 0), scheme, scale=1.0, zero_point=zero_point, input_axis=1)
+
+
+def quantize_weight(values, scheme, plan, input_axis):
+    """MinMax codes for a weight whose input goes through `plan`."""
+    return QTensor.quantize(transformed(values, plan, input_axis), scheme, input_axis=input_axis)
