@@ -51,9 +51,14 @@ def _deadline() -> Iterator[None]:
         signal.signal(signal.SIGPROF, previous)
 
 
+def _rewrite(path: Path, data: bytes) -> None:
+    path.unlink(missing_ok=True)  # ext4 waits for the disk when a file is emptied and written again
+    path.write_bytes(data)
+
+
 def _attempt(target: Target, path: Path, data: bytes) -> BaseException | None:
     """What the target raised. A warning that is not quantkit's own counts as raised."""
-    path.write_bytes(data)
+    _rewrite(path, data)
     try:
         with _deadline(), warnings.catch_warnings():
             warnings.simplefilter("error")
@@ -62,7 +67,7 @@ def _attempt(target: Target, path: Path, data: bytes) -> BaseException | None:
     except (Exception, Hang) as error:
         return error
     finally:
-        path.write_bytes(target.seeds[path])
+        _rewrite(path, target.seeds[path])
     return None
 
 
