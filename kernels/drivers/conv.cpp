@@ -3,8 +3,7 @@
 namespace qk {
 namespace {
 
-// A step takes a group of rows for each so many bytes of weights, so that its results are still in the cache when their
-// ranges are taken.
+// A step gathers a group of rows for each so many bytes of weights: the fewer those, the nearer the rows should stay.
 constexpr int64_t kWeightBytesPerGroup = 64 << 10;
 
 // Calls multiply(destination) for the pixels from `begin` on, and then takes in their ranges where those are wanted.

@@ -20,12 +20,12 @@ template <class Body>
 Tensor for_rows(const Engine& engine, const Tensor& y, int64_t width, Body body) {
   const int64_t rows = width ? y.size() / width : 0;
   engine.submit([=, kept = y](Pool& pool) {
+    int64_t grain = kTaskValues / std::max<int64_t>(width, 1);
     // Tasks of one group each give a thread the rows that it has in a product.
-    const int64_t grain = kTaskValues / std::max<int64_t>(width, 1);
-    pool.run_ranges(rows, grain < 2 * kGroupRows && rows >= kGroupRows * pool.threads() ? kGroupRows : grain,
-                    [&](int64_t begin, int64_t end) {
-                      for (int64_t row = begin; row < end; ++row) body(row, kept.floats() + row * width);
-                    });
+    if (grain < 2 * kGroupRows && rows >= kGroupRows * pool.threads()) grain = kGroupRows;
+    pool.run_ranges(rows, grain, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) body(row, kept.floats() + row * width);
+    });
   });
   return y;
 }

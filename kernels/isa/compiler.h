@@ -32,10 +32,3 @@
 #else
 #define QK_OPAQUE(pointer) (void)0
 #endif
-
-// GCC takes a function that only prefetches to do nothing, and drops its calls.
-#ifdef __GNUC__
-#define QK_KEEP_PREFETCHES() __asm__ volatile("")
-#else
-#define QK_KEEP_PREFETCHES() (void)0
-#endif

@@ -1,7 +1,6 @@
 #include "runtime/tensor.h"
 
 #include <functional>
-
 #include <utility>
 
 namespace qk {
