@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -92,4 +93,5 @@ def main() -> NoReturn:
     status = run(sys.argv[1:])
     if status == INTERRUPTED:
         os._exit(status)  # without waiting for threads that are still downloading or computing
+    gc.freeze()  # which spares the exit a search of every module for garbage
     sys.exit(status)

@@ -24,6 +24,7 @@ def tables(setup: Setup) -> Iterator[Table]:
     with tempfile.TemporaryDirectory(dir=setup.work) as name:
         scratch = Path(name)
         env = os.environ | {"QUANTKIT_CACHE": str(scratch / "cache")}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is not compiled anew by every command
 
         def command(*words: object) -> None:
             run(sys.executable, "-P", "-m", "quantkit", *words, "--threads", setup.threads, "--quiet", env=env)
