@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from quantkit.base import limits
 from quantkit.base.documents import parse_json, read_json_object, read_text
-from quantkit.base.errors import InputError
+from quantkit.base.errors import InputError, brief
 
 Spec = dict[str, Any]
 
@@ -27,6 +28,8 @@ _BERT_SETTINGS = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
+# Parsing is slow, and only a file with such a number can hold an id past the limit.
+_LARGE_NUMBER = re.compile(r":\s*(?:\d{8}|[\d.]+[eE])")
 # Qwen splits text by a pattern of its own before its byte-level merges.
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -55,13 +58,25 @@ def stored_spec(path: Path, settings: dict[str, Any]) -> str:
         stage, stage_type, keys = "normalizer", "BertNormalizer", _BERT_SETTINGS
     elif kind.startswith(("Roberta", "GPT2")) and settings.get("add_prefix_space"):
         stage, stage_type, keys = "pre_tokenizer", "ByteLevel", {"add_prefix_space": "add_prefix_space"}
+    elif _LARGE_NUMBER.search(text):
+        stage, stage_type, keys = "", "", {}
     else:
         return text
     spec = parse_json(text, path)
-    found = spec.get(stage) if isinstance(spec, dict) else None
+    model, found = (spec.get(key) if isinstance(spec, dict) else None for key in ("model", stage))
+    if isinstance(model, dict) and isinstance(model.get("vocab"), dict):
+        _check_ids(model["vocab"], path)
     if isinstance(found, dict) and found.get("type") == stage_type:
         found.update({own: settings[key] for key, own in keys.items() if isinstance(settings.get(key), bool)})
     return json.dumps(spec)
+
+
+def _check_ids(vocabulary: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The tokenizers package makes tables as long as the largest id, and ends the process where it cannot."""
+    for token, index in vocabulary.items():
+        if isinstance(index, int | float) and index >= limits.CONFIG_DIMENSION:
+            raise InputError(f"{path}: the id of {brief(token)} is past the limit of {limits.CONFIG_DIMENSION - 1:,}.")
+    return vocabulary
 
 
 def spec_from_vocabulary(folder: Path, settings: dict[str, Any], family: str, special: dict[str, str]) -> Spec:
@@ -129,7 +144,7 @@ def _byte_level(folder: Path, settings: dict[str, Any], family: str) -> Spec:
         "decoder": level,
         "model": {
             "type": "BPE",
-            "vocab": read_json_object(folder / "vocab.json"),
+            "vocab": _check_ids(read_json_object(folder / "vocab.json"), folder / "vocab.json"),
             "merges": [line for line in lines if line and not line.startswith("#version")],
         },
     }

@@ -85,6 +85,21 @@ def test_stored_truncation_and_padding_are_off(edited):
     assert [len(tokenizer.encode("good " * count, False)) for count in (1000, 10)] == [1000, 10]
 
 
+@pytest.mark.parametrize("index", [2**24, 2**31, 2e9, 1e30])
+@pytest.mark.parametrize(("model", "older"), [("causal", False), ("classifier", False), ("masked", True)])
+def test_a_token_id_that_would_need_gigabytes_is_refused(folders, tmp_path, model, older, index):
+    file = shutil.copytree(folders[model], tmp_path / "damaged") / "tokenizer.json"
+    spec = json.loads(file.read_text())
+    spec["model"]["vocab"]["g"] = index
+    file.write_text(json.dumps(spec).replace("2000000000.0", "2e9"))
+    if older:
+        file.unlink()
+        file.with_name("vocab.json").write_text(json.dumps(spec["model"]["vocab"]))
+        file.with_name("merges.txt").write_text("")
+    with pytest.raises(InputError, match="the id of 'g' is past the limit"):
+        load_tokenizer(file.parent)
+
+
 @pytest.mark.parametrize("model", ["classifier", "masked"])
 def test_the_older_vocabulary_files_give_the_same_tokens(read, folders, tmp_path, model):
     folder = shutil.copytree(folders[model], tmp_path / "older")
