@@ -1,5 +1,7 @@
 #include "drivers/conv.h"
 
+#include "drivers/linear.h"
+
 namespace qk {
 namespace {
 
@@ -40,6 +42,17 @@ void multiply_in_order(const Matrix& matrix, const Sweep& sweep, const Patches& 
   }
 }
 
+// With too few rows for each thread to have bands of its own, all gather them first, and then share out the panels.
+void multiply_together(Pool& pool, const Matrix& matrix, const Sweep& sweep, const Patches& patches,
+                       const Destination& whole) {
+  const int64_t pixels = sweep.output_pixels();
+  const Buffer groups = transient_buffer(checked_product({ceil_div(pixels, kGroupRows), matrix.group_bytes()}));
+  pool.run_ranges(pixels, kGroupRows, [&](int64_t begin, int64_t end) {
+    patches.fill(sweep.place(begin), int(end - begin), 0, groups.get() + begin / kGroupRows * matrix.group_bytes());
+  });
+  multiply_groups(pool, matrix, groups.get(), pixels, whole);
+}
+
 bool alike(const Weights& a, const Weights& b) {
   return a.values.shape == b.values.shape && a.storage == b.storage && a.block == b.block &&
          a.scales.dtype == b.scales.dtype && a.zero_points.has_value() == b.zero_points.has_value();
@@ -74,6 +87,11 @@ void Conv::multiply(Pool& pool, const Sweep& sweep, const Patches& patches, cons
                     ImageRanges* ranges) const {
   const Matrix& first = parts_->front();
   const int64_t pixels = sweep.output_pixels(), count = ceil_div(pixels, kGroupRows), parts = int64_t(parts_->size());
+  if (parts == 1 && pool.threads() > 1 && !first.stays_cached() && count < first.cached_groups() * pool.threads()) {
+    multiply_together(pool, first, sweep, patches, whole);
+    if (ranges) ranges->include_all(pool);
+    return;
+  }
   int64_t bands = ceil_div(count, first.cached_groups());
   if (round_up(bands, pool.threads()) * kLeastBandGroups <= count) bands = round_up(bands, pool.threads());
   const int64_t panels = first.panels(), runs = std::min(ceil_div(pool.threads(), bands * parts), panels);

@@ -44,6 +44,8 @@ int64_t band_count(const Matrix& matrix, int64_t groups, int64_t threads) {
   return bands;
 }
 
+}  // namespace
+
 // A task is a band of rows times a run of panels. Bands come first, so a thread mostly meets rows that it rounded.
 void multiply_groups(Pool& pool, const Matrix& matrix, const uint8_t* groups, int64_t rows, const Destination& whole) {
   const int64_t count = ceil_div(rows, kGroupRows), panels = matrix.panels();
@@ -60,8 +62,6 @@ void multiply_groups(Pool& pool, const Matrix& matrix, const uint8_t* groups, in
                     (run + 1) * panels / runs, whole.from(first_row * whole.stride));
   });
 }
-
-}  // namespace
 
 Tensor linear(const Engine& engine, const Tensor& x, const SharedMatrix& layer, Activation activation,
               const OptionalTensor& residual) {

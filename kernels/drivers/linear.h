@@ -14,6 +14,9 @@ struct SharedMatrix {
   std::shared_ptr<const Matrix> matrix;
 };
 
+// The product of `rows` rows in groups that are already filled.
+void multiply_groups(Pool& pool, const Matrix& matrix, const uint8_t* groups, int64_t rows, const Destination& whole);
+
 Tensor linear(const Engine& engine, const Tensor& x, const SharedMatrix& layer, Activation activation,
               const OptionalTensor& residual);
 

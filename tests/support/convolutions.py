@@ -32,7 +32,7 @@ GEOMETRIES = {
     "patches": Geometry((2, 3, 32, 48), (70, 3, 16, 16), (16, 16)),
     "pointwise": Geometry((2, 96, 5, 7), (67, 96, 1, 1)),
     "pointwise_strided": Geometry((3, 64, 7, 7), (130, 64, 1, 1), (2, 2)),
-    "deep": Geometry((1, 288, 7, 7), (80, 288, 3, 3), padding=(1, 1, 1, 1)),
+    "deep": Geometry((1, 288, 7, 7), (130, 288, 3, 3), padding=(1, 1, 1, 1)),
     "many_pixels": Geometry((2, 32, 37, 41), (16, 32, 3, 3), padding=(1, 1, 1, 1)),
     "odd_channels": Geometry((2, 37, 6, 5), (13, 37, 2, 3), (2, 1), (0, 1, 2, 0)),
     "depthwise": Geometry((2, 35, 9, 8), (35, 1, 3, 3), padding=(1, 1, 1, 1), groups=35),
