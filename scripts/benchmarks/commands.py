@@ -9,11 +9,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import quantkit
-from benchmarks.harness import Setup, Table, interleave, run, timed
+from benchmarks.harness import Setup, Table, Trial, interleave, run, timed
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.subject import Subject
 
 WINDOWS = 8
+
+
+def _after_flush(trial: Trial) -> Trial:
+    """So that it does not wait on the disk for what the last one left unwritten."""
+
+    def flushed() -> float:
+        os.sync()
+        return trial()
+
+    return flushed
 
 
 def tables(setup: Setup) -> Iterator[Table]:
@@ -29,8 +39,14 @@ def tables(setup: Setup) -> Iterator[Table]:
         def command(*words: object) -> None:
             run(sys.executable, "-P", "-m", "quantkit", *words, "--threads", setup.threads, "--quiet", env=env)
 
+        def durably(file: Path) -> None:
+            llama.quantize(halves, file, "Q8_0")
+            with file.open("r+b") as written:
+                os.fsync(written.fileno())
+
         writing = {
             "theirs": timed(lambda: llama.quantize(halves, scratch / "Q8_0.gguf", "Q8_0")),
+            "flushed": timed(lambda: durably(scratch / "flushed.gguf")),
             "ours": timed(lambda: command("quantize", subject.folder, "-o", scratch / "int8", "--force")),
         }
         evaluating = {
@@ -38,11 +54,12 @@ def tables(setup: Setup) -> Iterator[Table]:
             "cold": timed(lambda: command(*scoring, "--backend", "native", "--no-cache")),
             "warm": timed(lambda: command(*scoring, "--backend", "native")),
         }
-        written = interleave(writing, setup.repeats)
+        written = interleave({name: _after_flush(trial) for name, trial in writing.items()}, setup.repeats)
         evaluating["warm"]()
         scored = interleave(evaluating, setup.repeats, warm_up=False)
     rows = {
         "`quantize`, beside `llama-quantize` from bf16": (written["ours"], written["theirs"]),
+        "the same, with llama.cpp's file flushed to the disk too": (written["ours"], written["flushed"]),
         f"`eval` of {WINDOWS} windows, beside two runs of `llama-perplexity`": (scored["cold"], scored["theirs"]),
         "the same, with the float run cached": (scored["warm"], scored["theirs"]),
     }
