@@ -40,17 +40,18 @@ def main() -> int:
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", quantkit.QuantkitWarning)
+    known = dict.fromkeys(str(run.model) for run in read_jobs(ROOT / "models"))
+    chosen = [hub_id for hub_id in known if any(fnmatchcase(hub_id, pattern) for pattern in arguments.only)]
+    if not chosen:
+        parser.error("--only matches no hub id in models/")
     held = True
     print("| model | `plain` | `accurate` | size over `plain`'s | holds |\n|---|---|---|---|---|")
-    for hub_id in dict.fromkeys(str(run.model) for run in read_jobs(ROOT / "models")):
-        if any(fnmatchcase(hub_id, pattern) for pattern in arguments.only):
-            (before, plain), (after, accurate) = (measure(hub_id, name, arguments) for name in ("plain", "accurate"))
-            holds = after <= before and accurate <= plain
-            print(
-                f"| {hub_id} | {before:.2g} | {after:.2g} | {accurate / plain:.4f} | {'yes' if holds else 'NO'} |",
-                flush=True,
-            )
-            held &= holds
+    for hub_id in chosen:
+        (before, plain), (after, accurate) = (measure(hub_id, name, arguments) for name in ("plain", "accurate"))
+        holds = after <= before and accurate <= plain
+        verdict = "yes" if holds else "NO"
+        print(f"| {hub_id} | {before:.2g} | {after:.2g} | {accurate / plain:.4f} | {verdict} |", flush=True)
+        held &= holds
     return 0 if held else 1
 
 
