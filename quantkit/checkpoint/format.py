@@ -83,7 +83,7 @@ class Description:
             for step in plan.transforms
         ]
         return {
-            "scheme": {each.name: getattr(self.scheme, each.name) for each in fields(Scheme)},
+            "scheme": asdict(self.scheme),
             "shape": list(self.shape),
             "block_shape": list(self.block_shape),
             "input_axis": self.input_axis,

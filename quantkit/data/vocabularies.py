@@ -53,22 +53,30 @@ def special_tokens(folder: Path, settings: dict[str, Any], family: str) -> dict[
 
 def stored_spec(path: Path, settings: dict[str, Any]) -> str:
     """tokenizer.json, with those keys of tokenizer_config.json that transformers lets override it."""
-    text, kind = read_text(path, limits.TOKENIZER_BYTES), str(settings.get("tokenizer_class"))
-    if kind.startswith(("Bert", "DistilBert", "MPNet")):
-        stage, stage_type, keys = "normalizer", "BertNormalizer", _BERT_SETTINGS
-    elif kind.startswith(("Roberta", "GPT2")) and settings.get("add_prefix_space"):
-        stage, stage_type, keys = "pre_tokenizer", "ByteLevel", {"add_prefix_space": "add_prefix_space"}
-    elif _LARGE_NUMBER.search(text):
-        stage, stage_type, keys = "", "", {}
-    else:
+    text, overridden = read_text(path, limits.TOKENIZER_BYTES), _overridden(settings)
+    if not (overridden or _LARGE_NUMBER.search(text)):
         return text
     spec = parse_json(text, path)
-    model, found = (spec.get(key) if isinstance(spec, dict) else None for key in ("model", stage))
-    if isinstance(model, dict) and isinstance(model.get("vocab"), dict):
-        _check_ids(model["vocab"], path)
-    if isinstance(found, dict) and found.get("type") == stage_type:
-        found.update({own: settings[key] for key, own in keys.items() if isinstance(settings.get(key), bool)})
+    parts = {name: part for name, part in spec.items() if isinstance(part, dict)} if isinstance(spec, dict) else {}
+    if isinstance(vocabulary := parts.get("model", {}).get("vocab"), dict):
+        _check_ids(vocabulary, path)
+    if overridden:
+        stage, stage_type, keys = overridden
+        if parts.get(stage, {}).get("type") == stage_type:
+            parts[stage].update(
+                {own: settings[key] for key, own in keys.items() if isinstance(settings.get(key), bool)}
+            )
     return json.dumps(spec)
+
+
+def _overridden(settings: dict[str, Any]) -> tuple[str, str, dict[str, str]] | None:
+    """The stage, its type, and its own name for each setting."""
+    kind = str(settings.get("tokenizer_class"))
+    if kind.startswith(("Bert", "DistilBert", "MPNet")):
+        return "normalizer", "BertNormalizer", _BERT_SETTINGS
+    if kind.startswith(("Roberta", "GPT2")) and settings.get("add_prefix_space"):
+        return "pre_tokenizer", "ByteLevel", {"add_prefix_space": "add_prefix_space"}
+    return None
 
 
 def _check_ids(vocabulary: dict[str, Any], path: Path) -> dict[str, Any]:
