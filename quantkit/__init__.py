@@ -13,9 +13,8 @@ from quantkit.version import __version__
 
 if TYPE_CHECKING:
     from quantkit import nn
-    from quantkit.architectures.model import Model
-    from quantkit.evaluation.result import Report
     from quantkit.quant import QTensor, Scheme
+    from quantkit.report.notebook import Report
     from quantkit.workflows.batch import BatchReport, batch
     from quantkit.workflows.bench import bench
     from quantkit.workflows.diagnose import Diagnosis, diagnose
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from quantkit.workflows.export import export_model
     from quantkit.workflows.inspect import info, inspect
     from quantkit.workflows.load import load
+    from quantkit.workflows.model import Model
     from quantkit.workflows.quantize import quantize
     from quantkit.workflows.run import run
     from quantkit.workflows.search import SearchResult, search
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 _MODULES = {
     "Diagnosis": "workflows.diagnose",
     "BatchReport": "workflows.batch",
-    "Model": "architectures.model",
+    "Model": "workflows.model",
     "QTensor": "quant",
-    "Report": "evaluation.result",
+    "Report": "report.notebook",
     "Scheme": "quant",
     "SearchResult": "workflows.search",
     "batch": "workflows.batch",

@@ -12,6 +12,7 @@ from quantkit.architectures.tracing import interpreter
 from quantkit.architectures.traits import Traits
 from quantkit.backends import Backend, Tensor
 from quantkit.base.errors import InputError
+from quantkit.graph.ir import Graph
 
 
 class UnknownArchitectureError(InputError):
@@ -27,6 +28,7 @@ class Architecture(nn.Module):
     traits: Traits
     blocks: Sequence[nn.Module] = ()
     head: nn.Linear | None = None
+    has_kv_cache = True  # whether its attention layers are `nn.Attention`, which generation gives a cache
 
     def prepare(self, ops: Backend, inputs: Mapping[str, np.ndarray]) -> Batch:
         """Check the caller's arrays and upload them. All data-dependent work happens here, on the host."""
@@ -40,6 +42,10 @@ class Architecture(nn.Module):
 
     def finish(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
         return x
+
+    def given_graph(self) -> Graph | None:
+        """The graph of a model that is not traced. Its one input, "batch", is what `prepare` returns."""
+        return None
 
     def forward(self, ops: Backend, batch: Batch) -> Tensor:
         """Run the graph that is traced from `begin`, the blocks and `finish`."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from quantkit import nn
 from quantkit.architectures.base import Architecture, UnknownArchitectureError
 from quantkit.architectures.config import Config
 from quantkit.architectures.custom import Factory, construct, import_factory
@@ -36,7 +38,8 @@ class LoadedModel:
 
     @property
     def model_type(self) -> ModelType | None:
-        return model_type_of(self.checkpoint.config)
+        """The built-in family's entry. An imported graph has none, whatever its config says."""
+        return None if self.checkpoint.graph else model_type_of(self.checkpoint.config)
 
     @property
     def folder(self) -> Path:
@@ -49,16 +52,22 @@ class LoadedModel:
         family = likely_family(self.checkpoint.tensors) if self.checkpoint.config is None else None
         borrow = f"Its tensor names look like {family}: pass --config FOLDER|ID to borrow a config. " if family else ""
         return (
-            f"{borrow}Pass --architecture module:factory for a model written with quantkit.nn, "
+            f"{borrow}Quantize it with --architecture net.py:Net, its torch module, and --data samples.npz; "
             "or try the quantized weights in your own code after `quantkit export --format float`."
         )
 
 
+def config_of(checkpoint: Checkpoint) -> Config:
+    folder = checkpoint.location.folder
+    return Config(checkpoint.config or {}, folder, str((folder or Path()) / "config.json"))
+
+
 def build(checkpoint: Checkpoint, architecture: str | Factory | None = None) -> LoadedModel:
     """Build the network from the config and the small tensors. Weight matrices load lazily."""
-    location = checkpoint.location
-    config = Config(checkpoint.config or {}, location.folder, str((location.folder or Path()) / "config.json"))
+    location, config = checkpoint.location, config_of(checkpoint)
     try:
+        if checkpoint.graph is not None:
+            return _imported(checkpoint, checkpoint.graph, config)
         given = import_factory(architecture) if isinstance(architecture, str) else architecture
         factory = given or factory_for(None if checkpoint.config is None else config)
         weights = Weights(checkpoint.tensors, location.weights)
@@ -69,6 +78,19 @@ def build(checkpoint: Checkpoint, architecture: str | Factory | None = None) -> 
     weights.warn_of_dequantized()
     tensors = weights.declared | _matrices(checkpoint, weights.unused())
     return LoadedModel(checkpoint, network, tensors, weights.copies, dequantized=tuple(weights.dequantized))
+
+
+def _imported(checkpoint: Checkpoint, graph: bytes, config: Config) -> LoadedModel:
+    from quantkit.architectures.imported.model import import_graph  # these need the onnx extra
+    from quantkit.architectures.imported.onnx_graph import parse_graph
+
+    parsed = parse_graph(graph, checkpoint.location.weights)
+    network, tensors = import_graph(parsed, checkpoint.tensors, config)
+    # A weight such as a transposed convolution's is quantized as the matrix that its layer takes.
+    matrices = {layer.path: layer.source for layer in network.modules() if isinstance(layer, nn.Weighted)}
+    stored: dict[str, Any] = checkpoint.tensors | {name: matrices[name] for name in tensors}
+    unused = _matrices(checkpoint, sorted(checkpoint.tensors.keys() - parsed.tensor_names.values()))
+    return LoadedModel(replace(checkpoint, tensors=stored), network, tensors | unused)
 
 
 def _matrices(checkpoint: Checkpoint, names: list[str]) -> dict[str, TensorInfo]:

@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from quantkit import nn
 from quantkit.architectures.base import Architecture, Batch
@@ -22,7 +23,38 @@ Factory = Callable[[Config, Weights], nn.Module]
 
 
 def import_factory(target: str) -> Factory:
-    """`module:factory`, looked for among the installed modules and then in the current folder; or `file.py:factory`."""
+    factory = import_named(target)
+    if builds_torch_module(factory):
+        raise InputError(
+            f"--architecture {target}: a torch module is traced when its model is quantized, and this model was not. "
+            "Give the flag to `quantkit quantize`, with --data."
+        )
+    _check_arguments(factory, "config", "weights")
+    return factory
+
+
+def is_torch_module(value: object) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
+
+
+def builds_torch_module(target: Callable[..., object]) -> bool:
+    """Whether it is a torch module, a class of them, or a function that takes no config and weights."""
+    torch = sys.modules.get("torch")
+    if is_torch_module(target) or isinstance(target, type):
+        return is_torch_module(target) or (torch is not None and issubclass(target, torch.nn.Module))  # type: ignore[arg-type]
+    try:
+        signature = inspect.signature(target)
+        signature.bind()
+    except (TypeError, ValueError):
+        return False
+    positional = [each for each in signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
+    variadic = any(each.kind == each.VAR_POSITIONAL for each in positional)
+    # A factory may give its two arguments defaults too. Then only torch's presence and their names tell.
+    return not variadic and (len(positional) < 2 or (torch is not None and positional[1].name != "weights"))
+
+
+def import_named(target: str) -> Callable[..., Any]:
+    """`module:name`, looked for among the installed modules and then in the current folder; or `file.py:name`."""
     place, _, name = target.rpartition(":")
     file = Path(place).absolute() if place.endswith(".py") else None
     module_name, folder = (file.stem, str(file.parent)) if file else (place, str(Path.cwd()))
@@ -46,10 +78,9 @@ def import_factory(target: str) -> Factory:
     found = getattr(module, "__file__", None) or module_name
     if file and Path(found).resolve() != file.resolve():
         raise InputError(f"--architecture {target}: the name {module_name} is taken by {found}. Rename your file.")
-    factory: Factory | None = getattr(module, name, None)
+    factory: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(factory):
         raise InputError(f"--architecture {target}: {found} has no function or class {name!r}.")
-    _check_arguments(factory, "config", "weights")
     return factory
 
 

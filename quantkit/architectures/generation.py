@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -56,7 +57,7 @@ def decode(
 ) -> Iterator[np.ndarray]:
     """Yield the next token id of each sequence, up to `count` times."""
     traits, head, sampling = network.traits, network.head, sampling or Sampling()
-    if traits.task != "causal-lm" or head is None:
+    if traits.task != "causal-lm" or (head is None and network.has_kv_cache):
         raise InputError(f"Only a causal language model generates text, and this model's task is {traits.task}.")
     prompt = network.prepare(ops, inputs)
     assert prompt.mask is not None
@@ -68,31 +69,56 @@ def decode(
         )
     if count == 0:
         return
-    layers = (module for module in network.modules() if isinstance(module, nn.Attention))
-    caches = {layer: ops.new_cache(layer.packed(ops), len(lengths), capacity) for layer in layers}
+    ids, ended = np.zeros(len(lengths), np.int64), np.zeros(len(lengths), bool)
+    random = np.random.default_rng(sampling.seed)
 
     def next_token(hidden: Tensor) -> Tensor:
-        logits = head.forward(ops, hidden)
+        logits = hidden if head is None else head.forward(ops, hidden)
         return logits if sampling.temperature else ops.argmax(logits)
 
-    hidden = network.forward(ops, replace(prompt, caches=caches))
-    result = next_token(ops.take_rows(hidden, ops.upload(np.cumsum(lengths) - 1)))
-    sequences = Sequences.of(ops, [1] * len(lengths), lengths)
-    step = Batch(ops.upload(np.zeros(len(lengths), np.int32)), sequences, caches=caches)
-    replay: Callable[[], Tensor] | None = None
-    random = np.random.default_rng(sampling.seed)
-    ids, ended = np.zeros(len(lengths), np.int64), np.zeros(len(lengths), bool)
+    if network.has_kv_cache:
+        results = _cached_steps(network, ops, prompt, capacity, next_token)
+    else:
+        results = _full_passes(network, ops, inputs["input_ids"], prompt.mask, next_token)
     for index in range(count):
-        chosen = ops.download(result)
+        chosen = ops.download(results.send(ids) if index else next(results))
         if sampling.temperature:
             chosen = sampling.draw(chosen, random)
         ids = np.where(ended, ids, chosen)
         yield ids
         if stop_at_eos:
             ended = np.isin(ids, traits.eos_tokens)
-        if index == count - 1 or ended.all():
+        if ended.all():
             return
-        ops.write(step.values, ids.astype(np.int32))
+
+
+_Steps = Generator[Tensor, np.ndarray, None]  # yields `next_token` of each sequence's last state, and is sent the ids
+
+
+def _cached_steps(
+    network: Architecture, ops: Backend, prompt: Batch, capacity: int, next_token: Callable[[Tensor], Tensor]
+) -> _Steps:
+    assert prompt.mask is not None
+    lengths = prompt.mask.sum(axis=1)
+    layers = (module for module in network.modules() if isinstance(module, nn.Attention))
+    caches = {layer: ops.new_cache(layer.packed(ops), len(lengths), capacity) for layer in layers}
+    hidden = network.forward(ops, replace(prompt, caches=caches))
+    result = next_token(ops.take_rows(hidden, ops.upload(np.cumsum(lengths) - 1)))
+    sequences = Sequences.of(ops, [1] * len(lengths), lengths)
+    step = Batch(ops.upload(np.zeros(len(lengths), np.int32)), sequences, caches=caches)
+    replay: Callable[[], Tensor] | None = None
+    for index in itertools.count():
+        ops.write(step.values, (yield result).astype(np.int32))
         ops.write(sequences.positions, (lengths + index).astype(np.int32))
         replay = replay or interpreter(network, ops, step).recorded(lambda: next_token(network.forward(ops, step)))
         result = replay()
+
+
+def _full_passes(
+    network: Architecture, ops: Backend, ids: np.ndarray, mask: np.ndarray, next_token: Callable[[Tensor], Tensor]
+) -> _Steps:
+    """For an imported graph, which has no KV cache: each step runs the whole text again."""
+    while True:
+        hidden = network.forward(ops, network.prepare(ops, {"input_ids": ids, "attention_mask": mask}))
+        new = yield next_token(ops.take_rows(hidden, ops.upload(np.cumsum(mask.sum(axis=1)) - 1)))
+        ids, mask = np.column_stack([ids, new]), np.column_stack([mask, np.ones(len(mask), bool)])

@@ -43,7 +43,7 @@ def classifier(
     config: Config, weights: Weights, path: str, inputs: int, bias: bool = True
 ) -> tuple[nn.Linear, tuple[str, ...]]:
     """The layer that gives the logits, and its labels. Where the config names none, they are numbered."""
-    labels = _labels(config)
+    labels = label_names(config)
     stored = weights.shape(f"{path}.weight")
     layer = weights.linear(path, len(labels) or (stored[0] if stored else 1), inputs, bias)
     if layer.outputs > 1 and config.get("problem_type") == "regression":
@@ -58,7 +58,7 @@ def is_multi_label(config: Config) -> bool:
     return bool(config.get("problem_type") == "multi_label_classification")
 
 
-def _labels(config: Config) -> tuple[str, ...]:
+def label_names(config: Config) -> tuple[str, ...]:
     key = "id2label" if config.get("id2label") else "label_names"  # the second is timm's
     names = config.get(key, ())
     if isinstance(names, list | tuple):

@@ -9,7 +9,7 @@ import numpy as np
 from quantkit.architectures.base import Architecture
 from quantkit.architectures.batch import float_input
 from quantkit.architectures.generation import Sampling, decode
-from quantkit.backends import Backend
+from quantkit.backends import Backend, on_host
 from quantkit.base.errors import InputError, check_count, check_keys
 from quantkit.nn.attention import token_mask
 
@@ -17,7 +17,7 @@ _PER_TOKEN_TASKS = ("causal-lm", "masked-lm", "token-classification", "speech-ct
 
 
 class Model:
-    """The callable model that `quantkit.load` returns. It is thread-safe."""
+    """A callable network. It is thread-safe."""
 
     def __init__(self, network: Architecture, backend: Backend) -> None:
         self.network = network
@@ -27,21 +27,44 @@ class Model:
     def task(self) -> str:
         return self.network.traits.task
 
-    def __call__(self, *first: Any, **named: Any) -> np.ndarray:
-        """Logits, or pooled embeddings. Where there is a row for each token, those of padding are zero."""
+    def __call__(self, /, *first: Any, **named: Any) -> Any:
+        """Logits, or pooled embeddings. Where there is a row for each token, those of padding are zero.
+
+        An imported graph with several outputs gives a dict of them.
+        """
         if self.task == "speech-ctc" and (mask := named.pop("attention_mask", None)) is not None:
             return self._each_clip(self._inputs(first, named), mask)
+        inputs, traits = self._inputs(first, named), self.network.traits
+        # A graph whose outputs cannot be split by sample takes whatever batch the caller gives.
+        axes = [output.batch_axis for output in traits.outputs] or [0]
+        count = len(np.atleast_1d(inputs[traits.inputs[0]]))
+        if traits.max_batch is None or count <= traits.max_batch or None in axes:
+            results = self.run_batch(inputs)
+        else:
+            spans = (slice(start, start + traits.max_batch) for start in range(0, count, traits.max_batch))
+            parts = [self.run_batch({name: array[span] for name, array in inputs.items()}) for span in spans]
+            results = [np.concatenate(part, axis) for part, axis in zip(zip(*parts, strict=True), axes, strict=True)]
+        return (
+            {each.name: result for each, result in zip(traits.outputs, results, strict=True)}
+            if results[1:]
+            else results[0]
+        )
+
+    def run_batch(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """Every output for one batch, which must be no larger than the model takes."""
         ops, network = self.backend, self.network
-        batch = network.prepare(ops, self._inputs(first, named))
+        batch = network.prepare(ops, inputs)
         output = network.forward(ops, batch)
+        if network.traits.outputs:
+            return [on_host(ops, each) for each in output]
         values = ops.download(output if network.head is None else network.head.forward(ops, output))
         if self.task not in _PER_TOKEN_TASKS or batch.mask is None:
-            return values
+            return [values]
         if batch.mask.all():
-            return values.reshape(*batch.mask.shape, -1)
+            return [values.reshape(*batch.mask.shape, -1)]
         padded = np.zeros((*batch.mask.shape, values.shape[-1]), np.float32)
         padded[batch.mask] = values
-        return padded
+        return [padded]
 
     def _each_clip(self, inputs: dict[str, np.ndarray], attention_mask: Any) -> np.ndarray:
         """Run padded clips one at a time without their padding, and right-pad the results."""

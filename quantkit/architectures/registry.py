@@ -27,11 +27,16 @@ def model_type_of(config: Mapping[str, Any] | None) -> ModelType | None:
     return MODEL_TYPES.get(str((config or {}).get("model_type")))
 
 
+def is_timm(config: Config) -> bool:
+    """timm's config has an `architecture` in place of a `model_type`."""
+    return bool(config.get("model_type", "timm_wrapper" if config.get("architecture") else None) == "timm_wrapper")
+
+
 def factory_for(config: Config | None) -> Factory:
-    """torchvision saves no config, and timm's has an `architecture` in place of a `model_type`."""
+    """torchvision saves no config."""
     if config is None:
         return resnet.from_torchvision
-    name = config.get("model_type", "timm_wrapper" if config.get("architecture") else None)
+    name = "timm_wrapper" if is_timm(config) else config.get("model_type")
     if name is None:
         raise UnknownArchitectureError("its config.json names no model_type")
     if (found := MODEL_TYPES.get(str(name))) is None:

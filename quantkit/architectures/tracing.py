@@ -26,7 +26,7 @@ _CACHED_SIGNATURES = 32  # a model that needs its input's sizes has a graph for 
 def interpreter(network: Architecture, ops: Backend, batch: Batch, by_stage: bool = False) -> Interpreter:
     """The model's graph, ready to run on `batch`. With `by_stage`, its stages are `begin`, each block and `finish`."""
     signature, traced = _traced(network, batch)
-    if signature is None or traced is None:
+    if traced is None:
         return Interpreter(_python_graph(network), ops, {"batch": batch}, {})
     if isinstance(ops, Tracer):  # a larger trace, which runs its own passes
         graph = traced.graph
@@ -34,6 +34,8 @@ def interpreter(network: Architecture, ops: Backend, batch: Batch, by_stage: boo
         graph = traced.observable
     else:
         graph = traced.optimized if by_stage else traced.optimized_whole
+    if signature is None:
+        return Interpreter(graph, ops, {"batch": batch}, {})
     return Interpreter(graph, ops, signature.inputs, signature.symbols)
 
 
@@ -127,6 +129,10 @@ class _Traced:
 def _traced(network: Architecture, batch: Batch) -> tuple[InputSignature | None, _Traced | None]:
     """The most general graph that the forward pass allows, or None where it allows none."""
     cache: dict[Hashable, _Traced | None] = vars(network).setdefault("_traces", {})
+    if "given" not in cache:
+        cache["given"] = None if (given := network.given_graph()) is None else _Traced(given)
+    if cache.get("given"):
+        return None, cache["given"]
     for dynamic_axes in (True, False) if type(batch) is Batch else ():
         try:
             signature = InputSignature(batch, dynamic_axes)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from quantkit.base.errors import check_choice
 
 # The kinds of output that a model can have. Each is also the name of such a model's default evaluation task.
@@ -15,9 +17,21 @@ TASKS = (
     "embeddings",  # [samples, width]
     "image-classification",  # [samples, labels]
     "speech-ctc",  # logits for each frame, [frames, vocabulary]
+    "object-detection",  # class logits and boxes for each query, as DETR gives them
     "tensors",  # any [samples, ...] array, from inputs that an .npz file holds
 )
 _CAPABILITIES = {"causal-lm": ("log-likelihood", "generation"), "embeddings": ("embedding",)}
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    batch_axis: int | None  # the axis that counts the samples; None where the whole output is one sample's
+
+    def by_sample(self, values: np.ndarray) -> list[np.ndarray]:
+        if self.batch_axis is None:
+            return [values]
+        return [np.asarray(part) for part in np.moveaxis(values, self.batch_axis, 0)]
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,10 @@ class Traits:
     eos_tokens: tuple[int, ...] = ()
     # A padding token's id and its row in the position embedding, for models whose positions skip padding tokens.
     padding_position: tuple[int, int] | None = None
+    # An imported graph's own outputs, where they are compared as they are. `forward` then gives a tuple of them.
+    outputs: tuple[Output, ...] = ()
+    max_batch: int | None = None  # the most samples that can run and be told apart at once
+    has_preprocessor: bool = False  # for `tensors`: whether the model's folder says how to read images or audio
 
     def __post_init__(self) -> None:
         check_choice("A model's task", self.task, TASKS)
@@ -71,4 +89,9 @@ class Traits:
     @property
     def takes_raw_tensors(self) -> bool:
         """Whether its inputs come only from an .npz file, with no preprocessing."""
-        return self.task == "tensors"
+        return self.task == "tensors" and not self.has_preprocessor
+
+    @property
+    def takes_text(self) -> bool:
+        """Whether a tokenizer makes its inputs. A bare graph may call an input `input_ids`, and have no tokenizer."""
+        return self.inputs[0] == "input_ids" and not (self.outputs and self.takes_raw_tensors)

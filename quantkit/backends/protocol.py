@@ -47,6 +47,16 @@ class LogitComparison(NamedTuple):
     actual_top: np.ndarray
 
 
+def on_backend(ops: Backend, value: Any) -> Any:
+    """A value of an imported graph as it is passed on: a tensor if it is float32, and otherwise still on the host."""
+    return ops.upload(value) if isinstance(value, np.ndarray) and value.dtype == np.float32 else value
+
+
+def on_host(ops: Backend, value: Any) -> Any:
+    """A tensor as an array. A value that is on the host already is returned as it is."""
+    return value if isinstance(value, np.ndarray | list) else ops.download(value)
+
+
 class Backend(Protocol):
     """The operations that models run on. None changes its inputs, except `write`, a KV cache and an in-place residual.
 

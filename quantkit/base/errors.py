@@ -72,6 +72,7 @@ def explain(error: Exception) -> tuple[str, int]:
 
 
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("warnings", default=())
+_muted = ContextVar("muted", default=False)
 
 
 @contextmanager
@@ -85,11 +86,34 @@ def collecting_warnings() -> Iterator[list[str]]:
         _collectors.reset(token)
 
 
+@contextmanager
+def muting_warnings() -> Iterator[None]:
+    """Drop the warnings of work that repeats what is done, and warned of, elsewhere."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
 def warn(message: str) -> None:
+    if _muted.get():
+        return
     for messages in _collectors.get():
         if message not in messages:
             messages.append(message)
     warnings.warn(message, QuantkitWarning, stacklevel=3)
+
+
+@contextmanager
+def as_input_error(where: object, fault: str) -> Iterator[None]:
+    """Report any exception as a fault of a file, for libraries such as ONNX Runtime whose errors have no base class."""
+    try:
+        yield
+    except (MemoryError, QuantkitError):
+        raise
+    except Exception as error:
+        raise InputError(f"{where}: {fault} ({' '.join(str(error).split())[-300:]}).") from error
 
 
 def brief(value: object, length: int = 80) -> str:

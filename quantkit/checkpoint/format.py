@@ -23,6 +23,7 @@ from quantkit.quant.serial import parse_layout
 FORMAT_VERSION = 1
 MANIFEST_KEY = "quantkit"
 CHECKSUM_KEY = "quantkit_checksum"
+GRAPH_TENSOR = "quantkit.graph"  # the bytes of an imported model's ONNX graph
 BLANK_CHECKSUM = "0" * 16
 BLANK_HASH = "0" * 32
 

@@ -1,4 +1,4 @@
-"""Fetching a model from the Hugging Face Hub into its cache: safetensors and text files only."""
+"""Fetching a model from the Hugging Face Hub into its cache: safetensors, ONNX and text files only."""
 
 from __future__ import annotations
 
@@ -20,12 +20,15 @@ _USUAL_WEIGHTS = [
     for ending in (".safetensors", ".safetensors.index.json", "-*-of-*.safetensors")
 ]
 _ANY_WEIGHTS = ["*.safetensors", "*.safetensors.index.json"]
+USUAL_ONNX = ("model.onnx", "onnx/model.onnx")  # read where there are no safetensors
 
 
 def download(repository: str, revision: str | None, weights: bool) -> Path:
     """Download `org/name` or `org/name/path`, and return its path in the snapshot folder, named after the commit."""
     parts = repository.split("/")
-    file = parts.pop() if parts[2:] and repository.endswith((".safetensors", ".json")) else ""
+    file = parts.pop() if parts[2:] and repository.endswith((".safetensors", ".json", ".onnx")) else ""
+    if file.endswith(".onnx") and parts[2:][-1:] == ["onnx"]:  # its config is one folder up
+        file = f"{parts.pop()}/{file}"
     source = _HubRepository("/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:]), revision)
     try:
         return source.fetch_model(file, weights)
@@ -43,6 +46,7 @@ class _HubRepository:
 
     def fetch_model(self, file: str, weights: bool) -> Path:
         wanted = [file, file.replace(".safetensors.index.json", "-*-of-*.safetensors")] if file else _USUAL_WEIGHTS
+        wanted = _with_external_data(file) if file.endswith(".onnx") else wanted
         snapshot = self._fetch([*_ESSENTIAL, *wanted * weights], optional=_SIDECARS)
         # The other files are asked for by commit, as a branch may move between two requests.
         folder, pinned = snapshot / self.prefix, replace(self, revision=snapshot.name)
@@ -50,7 +54,9 @@ class _HubRepository:
             pinned._fetch([f"{module}/{name}" for module in modules for name in sidecars.MODULE_FILES])
         if weights and not file and not any(folder.glob("*.safetensors")):
             pinned._fetch(_ANY_WEIGHTS, ignored=["*/*"])
-        if weights and not any(folder.glob(file or "*.safetensors")):
+        if weights and not file and not any(folder.glob("*.safetensors")):
+            pinned._fetch([pattern for name in USUAL_ONNX for pattern in _with_external_data(name)])
+        if weights and not sidecars.matching(folder, [file] if file else ["*.safetensors", *USUAL_ONNX]):
             raise InputError(f"{self.repository}/{self.prefix}{file}".rstrip("/") + f": {self._why_no_weights(file)}")
         return folder / file
 
@@ -94,13 +100,19 @@ class _HubRepository:
         if folders := sorted({str(PurePosixPath(name).parent) for name in here if name.endswith(".safetensors")}):
             named = ", ".join(f"{self.repository}/{folder}" for folder in folders[:4])
             return f"its safetensors weights are in subfolders. Name one: {named}."
-        for suffix, form in ((".onnx", "ONNX"), (".gguf", "GGUF")):
-            if found := next((name for name in here if name.endswith(suffix)), None):
-                return (
-                    f"has {form} files such as {found}, and no safetensors weights. Give the model that they were made "
-                    "from, or download one and measure it with `quantkit eval FILE --against FLOAT`."
-                )
+        if found := next((name for name in here if name.endswith(".onnx")), None):
+            return f"has ONNX files, and no safetensors weights. Name a float one, such as {self.repository}/{found}."
+        if found := next((name for name in here if name.endswith(".gguf")), None):
+            return (
+                f"has GGUF files such as {found}, and no safetensors weights. Give the model that they were made "
+                "from, or download one and measure it with `quantkit eval FILE --against FLOAT`."
+            )
         return "has no safetensors weights on the hub, and quantkit never loads pickles."
+
+
+def _with_external_data(file: str) -> list[str]:
+    """An ONNX file, and the names that optimum and torch give its data file."""
+    return [file, f"{file}_data*", f"{file}.data"]
 
 
 def _download_error(name: str, revision: str | None, error: BaseException) -> QuantkitError:

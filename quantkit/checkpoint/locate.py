@@ -13,6 +13,7 @@ from quantkit.base.errors import InputError, QuantkitError, brief, suggestion, w
 from quantkit.base.paths import user_path
 from quantkit.checkpoint import hub
 from quantkit.checkpoint.borrowing import completed_folder
+from quantkit.checkpoint.onnx_file import is_onnx
 from quantkit.checkpoint.sidecars import inside
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -27,7 +28,7 @@ _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 
 @dataclass(frozen=True)
 class Location:
-    weights: Path  # a safetensors file or a shard index
+    weights: Path  # a safetensors file, a shard index or an ONNX file
     folder: Path | None  # where the config and the tokenizer are
     name: str
     hub_id: str | None = None
@@ -53,6 +54,7 @@ def locate(model: str | Path, revision: str | None = None, config: str | Path | 
         location, parts = _local(fetched), hub_id.split("/")
         snapshot = (fetched, *fetched.parents)[len(parts[2:])]
         name = "-".join(parts[1:] or parts).removesuffix(INDEX_SUFFIX).removesuffix(".safetensors")
+        name = name.removesuffix(".onnx").removesuffix("-onnx-model")
         location = replace(location, name=name, hub_id=hub_id, revision=snapshot.name)
     return location if config is None else with_borrowed(location, location.folder or location.weights.parent, config)
 
@@ -100,7 +102,10 @@ def _local(path: Path) -> Location:
         if (index := weights.with_name(stem + INDEX_SUFFIX)).is_file():
             raise InputError(f"{path}: this is one shard of a model. Give its folder, or {index.name}.")
     _check_for_adapter(weights)
-    folder = next((place for place in _symlink_folders(weights) if (place / "config.json").is_file()), None)
+    places = _symlink_folders(weights)
+    if is_onnx(weights) and weights.parent.name == "onnx":  # where optimum and the hub's repositories keep it
+        places.append(weights.parent.parent)
+    folder = next((place for place in places if (place / "config.json").is_file()), None)
     return Location(weights, folder, _folder_name(folder or weights.parent) if stem in _GENERIC_STEMS else stem)
 
 
@@ -139,11 +144,21 @@ def _weights_in(folder: Path) -> Path:
         raise InputError(f"{folder}: holds several models ({', '.join(found[:4])}). Name the file that you mean.")
     if found:
         return folder / found[0]
+    if graph := _onnx_in(folder):
+        return graph
     if adapter := _adapter_in(folder):
         raise adapter_error(adapter)
     if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
         raise InputError(f"{folder}: {pickles[0]} is a pickle, which quantkit never loads. Convert it to safetensors.")
-    raise InputError(f"{folder}: holds no safetensors file.")
+    raise InputError(f"{folder}: holds no safetensors file, and no ONNX file.")
+
+
+def _onnx_in(folder: Path) -> Path | None:
+    usual = [folder / name for name in hub.USUAL_ONNX if (folder / name).is_file()]
+    found = usual[:1] or sorted(path for path in folder.iterdir() if is_onnx(path) and not path.name.startswith("."))
+    if len(found) > 1:
+        raise InputError(f"{folder}: holds several models ({', '.join(path.name for path in found[:4])}). Name one.")
+    return found[0] if found else None
 
 
 def _named_by_config(folder: Path) -> str | None:

@@ -50,6 +50,8 @@ def check_origin(quantized: Checkpoint, original: Checkpoint, content_hash: str)
     fault = None
     if quantized.record and quantized.record.source.hash != content_hash:
         fault = "its content differs"
+    elif original.graph not in (None, quantized.graph):
+        fault = "its graph differs"
     elif quantized.record and quantized.config is not None and original.config is not None:
         ours, theirs = quantized.config, original.config
         keys = sorted((ours.keys() | theirs.keys()).difference(_INCIDENTAL_KEYS))

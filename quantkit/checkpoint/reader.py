@@ -1,4 +1,4 @@
-"""A model's tensors by name, over one file or several. Opening reads headers alone."""
+"""A model's tensors by name, over one file or several, or in an ONNX file. Opening reads headers alone."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from quantkit.base import progress
+from quantkit.base import limits, progress
 from quantkit.base.documents import read_json_object
 from quantkit.base.errors import InputError, brief
 from quantkit.checkpoint import sidecars
 from quantkit.checkpoint.container import Header, check_tensor_count, read_header
-from quantkit.checkpoint.format import QuantizationRecord, StoredQTensor, content_hash, read_manifest
+from quantkit.checkpoint.format import GRAPH_TENSOR, QuantizationRecord, StoredQTensor, content_hash, read_manifest
 from quantkit.checkpoint.locate import Location, adapter_error, locate, with_borrowed
+from quantkit.checkpoint.onnx_file import is_onnx, read_onnx
 from quantkit.checkpoint.stored import FLOAT_DTYPES, NARROW_FLOAT_BITS, StoredTensor
 from quantkit.execution import Threads
 
@@ -31,6 +32,7 @@ class Checkpoint:
     stored: dict[str, StoredTensor]  # the raw safetensors entries, of which a quantized tensor has several
     record: QuantizationRecord | None  # None unless quantkit quantized it
     checksums: dict[str, str]
+    graph: bytes | None = None  # of an imported model, as `onnx_file` describes it
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
@@ -40,7 +42,9 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         """The size of the weight files."""
-        return sum({tensor.file: tensor.stamp[0] for tensor in self.stored.values()}.values())
+        sizes = {tensor.file: tensor.stamp[0] for tensor in self.stored.values()}
+        graph_apart = is_onnx(self.location.weights) and self.location.weights not in sizes
+        return sum(sizes.values()) + (self.location.weights.stat().st_size if graph_apart else 0)
 
     @property
     def weight_count(self) -> int:
@@ -58,6 +62,9 @@ class Checkpoint:
 
     def with_folder(self, folder: Path | None) -> Checkpoint:
         return replace(self, location=replace(self.location, folder=folder))
+
+    def with_graph(self, graph: bytes | None) -> Checkpoint:
+        return replace(self, graph=graph)
 
     def foreign_quantization(self) -> str | None:
         """The evidence that another tool quantized this model, or None."""
@@ -119,6 +126,23 @@ def open_checkpoint(
 ) -> Checkpoint:
     location = model if isinstance(model, Location) else locate(model, revision)
     path = location.weights
+    checkpoint = _open_onnx(location) if is_onnx(path) else _with_recorded_config(_open_safetensors(location))
+    if config is None:
+        return checkpoint
+    own = checkpoint.location.folder if checkpoint.record else location.folder or path.parent
+    if checkpoint.changed_sidecar() == "config.json":
+        own = None
+    return replace(checkpoint, location=with_borrowed(location, own, config))
+
+
+def _open_onnx(location: Location) -> Checkpoint:
+    found = read_onnx(location.weights)
+    files = dict.fromkeys([location.weights, *(tensor.file for tensor in found.tensors.values())])
+    return Checkpoint(location, tuple(files), dict(found.tensors), found.tensors, None, {}, found.graph)
+
+
+def _open_safetensors(location: Location) -> Checkpoint:
+    path = location.weights
     headers = _shard_headers(path) if path.suffix.lower() == ".json" else {path: read_header(path)}
     stored = {name: tensor for header in headers.values() for name, tensor in header.tensors.items()}
     if any(part in name for name in stored for part in ("lora_A", "lora_B", "lora_down", "lora_up")):
@@ -137,14 +161,18 @@ def open_checkpoint(
             for suffix in tensor.parts:
                 tensors.pop(f"{name}.{suffix}")
         tensors |= manifest.quantized
-    checkpoint = Checkpoint(location, tuple(dict.fromkeys([path, *headers])), tensors, stored, record, checksums)
-    checkpoint = _with_recorded_config(checkpoint)
-    if config is None:
-        return checkpoint
-    own = checkpoint.location.folder if record else location.folder or path.parent
-    if checkpoint.changed_sidecar() == "config.json":
-        own = None
-    return replace(checkpoint, location=with_borrowed(location, own, config))
+    graph = None
+    if GRAPH_TENSOR in stored:
+        graph = _read_graph(stored[GRAPH_TENSOR], checksums.get(GRAPH_TENSOR))
+        del tensors[GRAPH_TENSOR]
+    return Checkpoint(location, tuple(dict.fromkeys([path, *headers])), tensors, stored, record, checksums, graph)
+
+
+def _read_graph(tensor: StoredTensor, checksum: str | None) -> bytes:
+    """The graph is parsed before the weights are verified, so its own checksum is verified here."""
+    if tensor.nbytes > limits.GRAPH_BYTES or checksum not in (None, tensor.checksum()):
+        raise InputError(f"{tensor.file}: damaged, as the checksum of its graph differs. Copy or quantize it again.")
+    return tensor.load().tobytes()
 
 
 def _with_recorded_config(checkpoint: Checkpoint) -> Checkpoint:

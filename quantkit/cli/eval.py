@@ -23,7 +23,10 @@ Metrics, by task:
                         sqnr_db, spearman_delta, accuracy, spearman
   speech-ctc            kl, kl_p99, top1_agreement, transcript_agreement,
                         wer_delta, wer
-  tensors               relative_error, sqnr_db, cosine_distance
+  object-detection      relative_error, sqnr_db, cosine_distance,
+                        detection_agreement
+  tensors               relative_error, sqnr_db, cosine_distance,
+                        element_agreement
   any                   size_ratio, bytes, bits_per_weight
 
 Examples:

@@ -20,7 +20,10 @@ from quantkit.cli import terminal
 Command = Callable[..., None]
 
 ModelArgument = Annotated[
-    str, Argument(metavar="MODEL", help="A Hugging Face model id, a folder, a .safetensors file or a shard index.")
+    str,
+    Argument(
+        metavar="MODEL", help="A Hugging Face model id, a folder, a .safetensors or .onnx file, or a shard index."
+    ),
 ]
 QuantizedArgument = Annotated[
     str | None,
@@ -38,7 +41,8 @@ def loading(
     revision: Revision = None,
     config: Config = None,
     architecture: Annotated[
-        str | None, Option(metavar="MODULE:FACTORY", help="Your own architecture, written with quantkit.nn.")
+        str | None,
+        Option(metavar="FILE.py:NAME", help="Your own model: a torch module, or one written with quantkit.nn."),
     ] = None,
 ) -> None:
     """Model loading"""

@@ -55,18 +55,19 @@ def command(model: flags.ModelArgument, as_json: flags.Json = False, **options: 
 
 
 def _next_step(written: Checkpoint, path: Path, architecture: str | None, data: str | None) -> str:
-    """Suggest an `eval` command. It needs --architecture again, and --data if no built-in sample fits the model."""
-    command = command_line("quantkit", "eval", path_word(path), *flag_words({"architecture": architecture}))
+    """Suggest an `eval` command. It needs a quantkit.nn --architecture again, and --data if no built-in sample fits the model."""
+    flags_again = flag_words({"architecture": None if written.graph else architecture})
+    command = command_line("quantkit", "eval", path_word(path), *flags_again)
     if data is not None and data.lower().endswith(".npz"):
         return f"Measure the accuracy loss, best on held-out data, with: {command} {command_line('--data', data)}"
-    if architecture and _takes_arrays(written, architecture):
+    if (architecture or written.graph) and _takes_arrays(written, architecture):
         return f"Measure the accuracy loss, on an .npz file of its inputs, with: {command} --data FILE"
     return f"Measure the accuracy loss with: {command}"
 
 
-def _takes_arrays(written: Checkpoint, architecture: str) -> bool:
+def _takes_arrays(written: Checkpoint, architecture: str | None) -> bool:
     from quantkit.architectures.build import build
     from quantkit.data.media import takes_media
 
     network = build(written, architecture).architecture
-    return network is not None and network.traits.inputs[0] != "input_ids" and not takes_media(network.traits)
+    return network is not None and not network.traits.takes_text and not takes_media(network.traits)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 import zipfile
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import EllipsisType
@@ -89,13 +89,14 @@ def _opened(path: Path, traits: Traits, options: DataOptions) -> Iterator[dict[s
 
 def _roles(members: dict[str, str], path: Path, traits: Traits, options: DataOptions) -> dict[str, str]:
     flag = options.label_column
-    labels = [members.pop(name) for name in (str(flag), *_LABELS) if name in members]
+    labels = [members.pop(name) for name in (str(flag), *_LABELS) if name in members and name not in traits.inputs]
     if flag is not None and not declined(flag) and labels[:1] != [f"{flag}.npy"]:
         raise InputError(f"--label-column: {path} has no array {brief(flag)}.")
-    if len(members) == 1 and not set(members) & {*traits.inputs, *_RANKS}:
+    if len(members) == 1 and not set(members) & {*traits.inputs, *(() if traits.outputs else _RANKS)}:
         members = dict.fromkeys(traits.inputs[:1], *members.values())
-    if traits.inputs[0] not in members:
-        raise InputError(f"{path}: has no array {traits.inputs[0]!r}, only {brief(sorted(members))}.")
+    for name in traits.inputs if traits.outputs and traits.takes_raw_tensors else traits.inputs[:1]:
+        if name not in members:
+            raise InputError(f"{path}: has no array {brief(name)}, only {brief(sorted(members))}.")
     check_keys(str(path), members, dict.fromkeys((*traits.inputs, *_TOKENS[1:], _LABELS[0])))
     used = {name: member for name, member in members.items() if name in (*traits.inputs, "attention_mask")}
     return used | ({"label": labels[0]} if labels and not declined(flag) else {})
@@ -104,6 +105,8 @@ def _roles(members: dict[str, str], path: Path, traits: Traits, options: DataOpt
 def _check_shapes(arrays: dict[str, _Array], traits: Traits) -> None:
     main = arrays[traits.inputs[0]]
     for name, array in arrays.items():
+        if traits.outputs and array.shape[0] == main.shape[0] and (name == "label" or array.dtype.kind != "U"):
+            continue  # an imported graph checks its own inputs, whatever their names
         per_token = name in _TOKENS or (name == "label" and traits.predicts_each_token)
         if array.shape[0] != main.shape[0] or (per_token and array.shape != main.shape[: len(array.shape) + 1]):
             raise InputError(f"{array.where} has shape {array.shape}, which does not fit the inputs' {main.shape}.")
@@ -115,6 +118,13 @@ def _check_shapes(arrays: dict[str, _Array], traits: Traits) -> None:
             raise InputError(f"{array.where} must hold integers, not {array.dtype}.")
         if name == "pixel_values" and array.dtype.kind != "f":
             raise InputError(f"{array.where} must hold normalized floats, not {array.dtype}. Or give image files.")
+
+
+def array_names(path: Path, options: DataOptions, inputs: Collection[str]) -> list[str]:
+    """The names of a file's arrays, without that of its labels unless it is among `inputs`."""
+    with _as_input_error(path), open_binary(path) as file, zipfile.ZipFile(file) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+    return [name for name in names if name in inputs or name not in (str(options.label_column), *_LABELS)]
 
 
 def count_rows(path: Path, traits: Traits, options: DataOptions) -> int:
@@ -135,10 +145,10 @@ def read_arrays(path: Path, traits: Traits, options: DataOptions, log: ReadLog) 
         for number, values in enumerate(zip(*arrays.values(), strict=True), 1):
             row, where = dict(zip(arrays, values, strict=True)), f"{path}, row {number}"
             given = row.pop("label", None)
-            kept = row.pop("attention_mask") != 0 if "attention_mask" in row else ...
-            inputs = {name: _input(value[kept], where) for name, value in row.items()}
+            kept = row.pop("attention_mask") != 0 if "attention_mask" in row and not traits.outputs else ...
+            inputs = {name: _input(value[kept], where, bool(traits.outputs)) for name, value in row.items()}
             scored, label = None, None
-            if "input_ids" in inputs:
+            if "input_ids" in inputs and not traits.outputs:
                 _check_tokens(inputs, traits, where)
                 scored = _targets(inputs["input_ids"], given, kept, traits, options)
             if not inputs[traits.inputs[0]].size or (scored is not None and not scored.any()):
@@ -153,9 +163,10 @@ def read_arrays(path: Path, traits: Traits, options: DataOptions, log: ReadLog) 
             yield Sample(inputs, scored=scored, label=label, display=f"row {number}")
 
 
-def _input(value: np.ndarray, where: str) -> np.ndarray:
+def _input(value: np.ndarray, where: str, keeps_integer_type: bool) -> np.ndarray:
+    whole = value.dtype.newbyteorder("=") if keeps_integer_type else np.int64
     with np.errstate(all="ignore"):
-        value = np.array(value, np.float32 if value.dtype.kind == "f" else np.int64, order="C")
+        value = np.array(value, np.float32 if value.dtype.kind == "f" else whole, order="C")
     if not np.isfinite(value).all():
         raise InputError(f"{where}: holds values that are not finite in float32.")
     return value

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.base.errors import InputError, brief, check_count, check_keys
+from quantkit.data.in_memory import InMemoryData, is_in_memory
 from quantkit.data.readers.text import argument_text
 
 
@@ -17,7 +18,7 @@ from quantkit.data.readers.text import argument_text
 class DataOptions:
     """Each field is a flag of the commands that read data, a keyword of their functions, and a key of a job file."""
 
-    data: str | Path | None = None  # None is the built-in sample
+    data: Any = None  # a path, or lists or arrays, which become one; None is the built-in sample
     limit: int | None = None
     window: int | None = None  # None is the model's limit; for a causal model, at most 512 tokens
     min_context: int = 0
@@ -41,6 +42,8 @@ class DataOptions:
             check_count("--limit", self.limit)
         if self.window is not None:
             check_count("--window", self.window, low=2)
+        if is_in_memory(self.data):
+            object.__setattr__(self, "data", InMemoryData(self.data))
         for name in ("data", "labels"):
             self._check_type(name, (str, os.PathLike), "a path")
             if str(path := getattr(self, name)).startswith("~"):

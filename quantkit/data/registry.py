@@ -36,6 +36,6 @@ def open_samples(folder: Path, traits: Traits, options: DataOptions, *, calibrat
         return SampleStream(read, options, "row", count_rows(path, traits, options), scoring)
     if takes_media(traits):
         return open_media(folder, traits, options, split)
-    if traits.inputs[0] != "input_ids":
+    if not traits.takes_text:
         raise InputError(f"This model takes arrays. Give --data an .npz file that holds {', '.join(traits.inputs)}.")
     return (open_causal_text if traits.is_causal_lm else open_rows)(folder, traits, options, split)

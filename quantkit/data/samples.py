@@ -36,9 +36,21 @@ class Samples(Protocol):
         """The report's "data" entry: what was read, how, and what was skipped or truncated."""
 
 
+def is_text(inputs: Inputs) -> bool:
+    """Whether a sample is unpadded tokens alone. The arrays of an imported graph may have token ids among others."""
+    ids = inputs.get("input_ids")
+    if ids is None or ids.ndim != 1 or "attention_mask" in inputs:
+        return False
+    return all(array.shape == ids.shape and array.dtype.kind in "iu" for array in inputs.values())
+
+
+def token_count(batch: Inputs) -> int:
+    return int(np.count_nonzero(batch["attention_mask"]) if "attention_mask" in batch else batch["input_ids"].size)
+
+
 def collate(samples: Sequence[Inputs]) -> Inputs:
     """Stack samples into a batch. Token ids are right-padded and get a mask; other inputs must have equal shapes."""
-    if "input_ids" not in samples[0]:
+    if not is_text(samples[0]):
         return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
     lengths = np.array([len(sample["input_ids"]) for sample in samples])
     mask = np.arange(lengths.max()) < lengths[:, None]

@@ -34,7 +34,10 @@ def sample_size(sample: Sample) -> int:
     return sum(next(iter(inputs.values())).size for inputs in (sample.inputs, sample.second) if inputs)
 
 
-def batched(samples: Iterable[Sample], batch_size: int | None, device: str) -> Iterator[list[Sample]]:
+def batched(
+    samples: Iterable[Sample], batch_size: int | None, device: str, max_batch: int | None = None
+) -> Iterator[list[Sample]]:
+    """Batches of `batch_size` samples, or by default of a fixed amount of work. `max_batch` is the model's limit."""
     if batch_size is not None:
         check_count("--batch-size", batch_size)
     batch: list[Sample] = []
@@ -43,7 +46,7 @@ def batched(samples: Iterable[Sample], batch_size: int | None, device: str) -> I
         capacity = (BATCH_TOKENS if "input_ids" in sample.inputs else BATCH_VALUES)[device]
         # Rows are capped too, since a row of few features has activations as wide as a token's.
         full = filled + sample_size(sample) > capacity or len(batch) == BATCH_TOKENS[device]
-        if batch and (len(batch) == batch_size if batch_size else full):
+        if batch and (len(batch) == max_batch or (len(batch) == batch_size if batch_size else full)):
             yield batch
             batch, filled = [], 0
         batch.append(sample)

@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.architectures import Architecture
 from quantkit.architectures.tracing import interpreter
-from quantkit.backends import Backend
+from quantkit.backends import Backend, on_host
 from quantkit.data import Inputs
 from quantkit.evaluation.weight_error import decibels
 
@@ -29,9 +29,11 @@ def block_drift(
                     for network in networks:
                         network.release()
                 states[side] = run.run_stage(stage, states[side])
-            found.append(_relative_errors(*(ops.download(state[0]) for state in states)))
-    means = (float(np.concatenate(found).mean()) for found in errors)
-    return [{"block": number, "sqnr_db": decibels(1.0, mean)} for number, mean in enumerate(means, 1)]
+            expected, actual = (np.atleast_1d(on_host(ops, state[0])) for state in states)
+            if expected.shape == actual.shape and expected.size:  # in an imported graph, a shape may depend on values
+                found.append(_relative_errors(expected, actual))
+    means = {number: float(np.concatenate(found).mean()) for number, found in enumerate(errors, 1) if found}
+    return [{"block": number, "sqnr_db": decibels(1.0, mean)} for number, mean in means.items()]
 
 
 def _relative_errors(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from quantkit.backends import Backend, Tensor
+from quantkit.backends import Backend, Tensor, on_backend, on_host
 from quantkit.base.errors import InputError
+from quantkit.base.paths import cache_folder
 from quantkit.base.units import parse_size
 from quantkit.data import Inputs
 from quantkit.evaluation.runners import Runner
@@ -24,15 +25,8 @@ from quantkit.evaluation.runners import Runner
 _DEFAULT_SIZE = "2GB"
 _SUFFIX = ".qkfloat"
 _DIGEST_BYTES = 16
-_COMPUTING_PACKAGES = ("architectures", "nn", "backends", "checkpoint", "quant", "execution")
+_COMPUTING_PACKAGES = ("architectures", "nn", "graph", "backends", "checkpoint", "quant", "execution")
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".txt", ".tsv")
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("QUANTKIT_CACHE"):
-        return Path(chosen).absolute()
-    usual = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(usual).absolute() / "quantkit"
 
 
 def _capacity() -> int:
@@ -124,16 +118,24 @@ class CachedRunner:
     runner: Runner
     model: str
     cache: FloatCache = field(default_factory=FloatCache)
+    parts: int = 0  # the length of each output where it is a tuple, as `Traits.outputs` has it
 
     def outputs(self, ops: Backend, batches: Sequence[Inputs], advance: Callable[[float], None]) -> list[Tensor]:
         keys = [self._key(ops, inputs) for inputs in batches]
-        outputs = [None if (kept := self.cache.get(key)) is None else ops.upload(kept) for key in keys]
+        outputs = [self._get(ops, key) for key in keys]
         missing = [index for index, output in enumerate(outputs) if output is None]
         computed = self.runner.outputs(ops, [batches[index] for index in missing], advance) if missing else []
         for index, output in zip(missing, computed, strict=True):
-            self.cache.put(keys[index], ops.download(output))
+            for part, value in enumerate(output if self.parts else [output]):
+                self.cache.put(f"{keys[index]}-{part}", on_host(ops, value))
             outputs[index] = output
         return outputs
+
+    def _get(self, ops: Backend, key: str) -> Tensor | None:
+        kept = [self.cache.get(f"{key}-{part}") for part in range(self.parts or 1)]
+        if any(array is None for array in kept):
+            return None
+        return tuple(on_backend(ops, array) for array in kept) if self.parts else ops.upload(np.asarray(kept[0]))
 
     def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
         return self.runner.logits(ops, hidden)

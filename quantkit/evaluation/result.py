@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -62,9 +62,10 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     units: dict[str, Any] = field(default_factory=dict)  # each window's or row's error, for a paired baseline
     schemes: dict[str, list[str]] = field(default_factory=dict)  # the names of the weights that have each scheme
+    outputs: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # each one's metrics, if there are several
 
     @classmethod
-    def from_dict(cls, document: dict[str, Any], where: object = "The report") -> Report:
+    def from_dict(cls, document: dict[str, Any], where: object = "The report") -> Self:
         """Read and validate a saved report's measurements. Its checks are not restored."""
         advice = "Give a file that `quantkit eval --report FILE.json` wrote."
         version = document.get("schema_version")
@@ -81,12 +82,13 @@ class Report:
             for names in parts["schemes"].values():
                 _list_of(names, str)
             _count(parts["data"].get("units", 0))
-            metrics = {name: _estimate(_typed(item, dict)) for name, item in _typed(document["metrics"], dict).items()}
+            metrics = _estimates(document["metrics"])
+            outputs = {name: _estimates(each) for name, each in _typed(document.get("outputs", {}), dict).items()}
             original, quantized = _typed(document["float"], dict), _typed(document["quantized"], dict)
             _count(quantized["bytes"])
         except (KeyError, TypeError, OverflowError) as error:
             raise InputError(f"{where}: a damaged report ({type(error).__name__}: {error}). {advice}") from None
-        return cls(original=original, quantized=quantized, metrics=metrics, **parts)
+        return cls(original=original, quantized=quantized, metrics=metrics, outputs=outputs, **parts)
 
     @property
     def passed(self) -> bool:
@@ -113,6 +115,10 @@ class Report:
             "float": self.original,
             "quantized": self.quantized,
             "metrics": {name: estimate.to_dict() for name, estimate in self.metrics.items()},
+            "outputs": {
+                output: {name: estimate.to_dict() for name, estimate in metrics.items()}
+                for output, metrics in self.outputs.items()
+            },
             "gate": {"passed": self.passed, "checks": [check.to_dict() for check in self.checks]},
             "data": self.data,
             "recipe": self.recipe,
@@ -148,6 +154,10 @@ def _number(value: Any) -> float | None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, int | float)):
         raise TypeError(f"{brief(value)} is not a number")
     return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _estimates(items: Any) -> dict[str, Estimate]:
+    return {name: _estimate(_typed(item, dict)) for name, item in _typed(items, dict).items()}
 
 
 def _estimate(item: dict[str, Any]) -> Estimate:

@@ -50,7 +50,7 @@ class NetworkRunner:
                 states[index] = run.run_stage(stage, states[index])
                 advance(1 / (len(runs) * stages))
             self.release()
-        return [state[0] for state in states]
+        return [state if network.traits.outputs else state[0] for state in states]
 
     def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
         return hidden if self.network.head is None else self.network.head.forward(ops, hidden)

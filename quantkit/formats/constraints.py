@@ -169,7 +169,7 @@ class CompressedTensorsConstraints(FormatConstraints):
 
 class OnnxConstraints(FormatConstraints):
     name = "onnx"
-    supported_models = "text encoders and image models"
+    supported_models = "text encoders, image models and imported graphs"
     tasks = (
         "embeddings",
         "text-classification",
@@ -178,6 +178,10 @@ class OnnxConstraints(FormatConstraints):
         "image-classification",
         "tensors",
     )
+
+    def model_obstacle(self, loaded: LoadedModel) -> str | None:
+        is_imported = loaded.architecture is not None and loaded.checkpoint.graph is not None
+        return None if is_imported else super().model_obstacle(loaded)
 
     def _scheme_obstacle(self, tensor: TensorInfo, scheme: Scheme, plan: InputPlan) -> str | None:
         if tensor.role == "embedding" or plan.activations == "float" or scheme.granularity != "block":

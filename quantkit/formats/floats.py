@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +23,26 @@ def write_floats(checkpoint: Checkpoint, place: Path, dtype: str = "f32") -> Non
     """`place` is a staged folder, or a staged file for the weights alone."""
     sources = checkpoint.tensors | {copy: checkpoint.tensors[kept] for copy, kept in _tied(checkpoint).items()}
     groups = [float_group(name, source, dtype.upper()) for name, source in sorted(sources.items())]
+    if checkpoint.graph is not None:
+        groups = _in_graph_shapes(groups, checkpoint.graph, checkpoint.location.weights)
     if place.is_dir():
         write_folder(checkpoint, place, groups, FLOAT_TYPES[dtype])
     else:
         write_file(checkpoint, place, groups)
+
+
+def _in_graph_shapes(groups: list[TensorGroup], graph: bytes, where: Path) -> list[TensorGroup]:
+    """An imported model stores some weights as matrices, such as a transposed convolution's. Its graph has their shapes."""
+    from quantkit.architectures.imported.onnx_graph import parse_graph
+
+    parsed = parse_graph(graph, where)
+    shapes: dict[str, Any] = {parsed.tensor_names[name]: dims for name, dims in parsed.weights.items()}
+    return [
+        replace(
+            group, tensors={name: (dtype, shapes.get(name, shape)) for name, (dtype, shape) in group.tensors.items()}
+        )
+        for group in groups
+    ]
 
 
 def _tied(checkpoint: Checkpoint) -> dict[str, str]:

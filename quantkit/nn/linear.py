@@ -14,13 +14,14 @@ from quantkit.base.errors import InputError
 from quantkit.graph.observers import notify_observers
 from quantkit.nn.module import Layer
 from quantkit.nn.weighted import Weighted
-from quantkit.quant.matrices import Weight, stack_outputs
+from quantkit.quant.matrices import Weight, scale_outputs, stack_outputs
 
 
 class Linear(Weighted, Layer):
     """x @ weight.T + bias, over the last axis. `weight` is [out, in], or [in, out] with `input_axis=0`."""
 
     gated = False
+    gain: np.ndarray | None = None  # multiplies each output before the bias: the batch norm of an imported graph
 
     def __init__(self, weight: Any, bias: Any = None, *, input_axis: int = 1, path: str = "") -> None:
         super().__init__(weight, bias, 2, path, input_axis)
@@ -34,7 +35,8 @@ class Linear(Weighted, Layer):
 
     def matrix(self) -> Weight:
         weight = self.load_weight()
-        return weight.transpose() if self.input_axis == 0 else weight
+        weight = weight.transpose() if self.input_axis == 0 else weight
+        return weight if self.gain is None else scale_outputs(weight, self.gain)
 
     def pack(self, ops: Backend) -> Packed:
         return ops.pack_linear(LinearSpec(self.matrix(), self.bias, self.plan, paths=(self.path,)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from quantkit.base.units import format_size
-from quantkit.base.words import counted, percent
+from quantkit.base.words import counted, percent, visible_line
 from quantkit.evaluation.tasks import known_metrics
 
 Document = dict[str, Any]
@@ -145,6 +145,15 @@ def metric_rows(report: Document) -> list[tuple[str, ...]]:
     return [
         (name, figure(name, item["value"]), interval(name, item), *before(name))
         for name, item in report["metrics"].items()
+    ] + [
+        (
+            f"{visible_line(output)}: {name}",
+            figure(name, item["value"]),
+            interval(name, item),
+            *[""] * len(before(name)),
+        )
+        for output, metrics in report.get("outputs", {}).items()
+        for name, item in metrics.items()
     ]
 
 

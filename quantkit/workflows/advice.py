@@ -70,7 +70,7 @@ def suggestions(
     """
     assert quantized.record is not None
     location, recipe = original.checkpoint.location, quantized.record.recipe
-    if callable(architecture := loading.architecture):
+    if callable(architecture := loading.architecture or quantized.record.notes.get("architecture")):
         architecture = f"{architecture.__module__}:{getattr(architecture, '__name__', '')}"
     borrowed = loading.config or (location.folder if quantized.record.notes.get("borrowed_config") else None)
     load_flags = {"revision": location.revision, "config": borrowed, "architecture": architecture}

@@ -15,11 +15,12 @@ from quantkit.base.errors import FAILED_REQUIREMENT, OTHER_FAILURE, explain
 from quantkit.base.paths import user_path
 from quantkit.data import decoding_within
 from quantkit.evaluation.memory import memory_limit
-from quantkit.evaluation.result import SCHEMA_VERSION, Report
+from quantkit.evaluation.result import SCHEMA_VERSION
 from quantkit.execution import Executor
 from quantkit.execution.cluster import LostUnitError
 from quantkit.report import files
 from quantkit.report import jobs as job_text
+from quantkit.report.notebook import Report
 from quantkit.workflows.cluster import connect_cluster
 from quantkit.workflows.evaluate import apply_gate
 from quantkit.workflows.job_runs import JobRunner, Planner, RunPlan

@@ -19,14 +19,15 @@ from quantkit.backends import Backend, get_backend
 from quantkit.backends.timing import TimedBackend
 from quantkit.base import atomic, progress
 from quantkit.base.errors import InputError, check_count
+from quantkit.base.paths import user_path
 from quantkit.data import DataOptions, collate, open_samples
 from quantkit.evaluation.memory import required_bytes
 from quantkit.formats.foreign import DequantizedWeight
+from quantkit.formats.gguf.container import is_gguf
 from quantkit.formats.onnx.runner import OnnxRunner
-from quantkit.formats.registry import foreign_file
 from quantkit.workflows.evaluate import environment
 from quantkit.workflows.load import runnable_model
-from quantkit.workflows.model_pair import ModelPair, open_pair
+from quantkit.workflows.model_pair import ModelPair, open_pair, with_recorded_data
 from quantkit.workflows.options import LoadOptions
 from quantkit.workflows.outputs import find_quantized_model
 from quantkit.workflows.quantize import quantize
@@ -70,14 +71,15 @@ def bench(
         check_count(flag, 1 if count is None else count, high=2**20)
     model, loading = find_quantized_model(model), LoadOptions(revision, config, architecture)
     with atomic.temporary_folder() as scratch:
-        checkpoint = loading.open(model) if against is None and not foreign_file(model) else None
+        checkpoint = loading.open(model) if against is None and not is_gguf(user_path(model)) else None
         if checkpoint and checkpoint.record is None and not checkpoint.foreign_quantization():
+            samples: dict[str, Any] = {"data": data} if data and (checkpoint.graph or loading.torch_builder()) else {}
             name = scratch / checkpoint.location.name
-            model = quantize(model, name, preset=preset, threads=threads, **vars(loading))
+            model = quantize(model, name, preset=preset, threads=threads, **vars(loading), **samples)
             loading = replace(loading, revision=None)
         elif preset is not None:
             raise InputError("--preset is for a float model, and this one is already quantized.")
-        pair = open_pair(model, against, loading, threads)
+        pair = open_pair(model, against, loading, threads, DataOptions(data))
         original = pair.original.network
         ops, quantized, runtime = _quantized_side(pair, backend, threads, batch_size, profile)
         models = {"float": runnable_model(pair.original, ops, threads), "quantized": quantized}
@@ -144,14 +146,14 @@ def _workloads(
                 f"decode, {new} tokens", "tokens", batch * new, partial(decoding_seconds, random_ids(batch, 1), new)
             ),
         ]
-    if traits.inputs[0] == "input_ids":
+    if traits.takes_text:
         batch, tokens = batch or 8, tokens or min(128, max_tokens)
         return [
             Workload(f"batch of {batch}, {tokens} tokens", "texts", batch, partial(_forward, random_ids(batch, tokens)))
         ]
-    batch = batch or (1 if traits.is_speech_recognizer else 8)
-    first = next(iter(open_samples(pair.folder, traits, DataOptions(data))))
-    inputs = collate([first.inputs] * batch)
+    batch = batch or (1 if traits.is_speech_recognizer else min(traits.max_batch or 8, 8))
+    first = next(iter(open_samples(pair.folder, traits, with_recorded_data(pair, DataOptions(data)))))
+    inputs = {name: array for name, array in collate([first.inputs] * batch).items() if name in traits.inputs}
     return [Workload(f"batch of {batch}", "inputs", batch, partial(_forward, inputs))]
 
 
@@ -159,7 +161,7 @@ def _forward(inputs: dict[str, np.ndarray], model: Model | OnnxRunner) -> float:
     mask = {"attention_mask": np.ones_like(inputs["input_ids"])} if "input_ids" in inputs else {}
     start = time.perf_counter()
     if isinstance(model, OnnxRunner):
-        model.run(inputs | mask)
+        model.run(mask | inputs)
     else:
         model(**inputs)
     return time.perf_counter() - start

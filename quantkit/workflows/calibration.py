@@ -20,6 +20,7 @@ from quantkit.architectures.build import LoadedModel
 from quantkit.backends import get_backend
 from quantkit.base import progress
 from quantkit.base.errors import warn
+from quantkit.checkpoint.format import GRAPH_TENSOR
 from quantkit.checkpoint.writer import OutputTensor
 from quantkit.data import DataOptions, decoding_within, open_samples
 from quantkit.evaluation.memory import memory_limit, packed_bytes
@@ -33,7 +34,12 @@ _BATCHES_FOR_HISTOGRAMS = 16  # static activation ranges
 _BATCHES_FOR_CHANNEL_STATISTICS = 4  # SmoothQuant
 _SENSITIVITY_BATCHES = {"input_ids": 0.5, "input_values": 0.15}  # by the model's first input
 _SENSITIVITY_TOKENS = 128
-_SAMPLE_NAMES = {"causal-lm": "window", "image-classification": "image", "speech-ctc": "clip"}
+_SAMPLE_NAMES = {
+    "causal-lm": "window",
+    "image-classification": "image",
+    "object-detection": "image",
+    "speech-ctc": "clip",
+}
 
 
 def calibration_context(loaded: LoadedModel, folder: Path, execution: ExecutionOptions) -> CalibrationContext:
@@ -52,7 +58,8 @@ def read_samples(
     """Read the data into scratch files: enough to fill `batch_count`, or what --limit asks for."""
     samples = open_samples(loaded.folder, loaded.network.traits, options, calibration=calibration)
     with decoding_within(context.memory):
-        stored = sample_store.store_samples(samples, context.folder, batch_count if options.limit is None else None)
+        wanted = batch_count if options.limit is None else None
+        stored = sample_store.store_samples(samples, context.folder, wanted, loaded.network.traits.max_batch)
     if options.data is None and samples.describe().get("smoke_test"):
         warn("No --data was given, and the built-in images and sounds are synthetic. Accuracy may suffer on real ones.")
     elif options.data is None:
@@ -94,11 +101,16 @@ def warn_if_too_little_data(
 
 def output_bytes(loaded: LoadedModel, chosen: Mapping[str, Settings]) -> int:
     """The size of the output, with the chosen tensors quantized and every other in float."""
-    return sum(
+    return graph_bytes(loaded) + sum(
         quantized_bytes(loaded.tensors[name], chosen[name]) if name in chosen else float_bytes(name, tensor.nbytes)
         for name, tensor in loaded.checkpoint.tensors.items()
         if name not in loaded.copies
     )
+
+
+def graph_bytes(loaded: LoadedModel) -> int:
+    graph = loaded.checkpoint.graph
+    return 0 if graph is None else float_bytes(GRAPH_TENSOR, len(graph))
 
 
 def calibrate(

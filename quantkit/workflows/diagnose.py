@@ -41,7 +41,7 @@ from quantkit.workflows import calibration
 from quantkit.workflows.advice import LayerDiagnosis, Suggestion, suggestions
 from quantkit.workflows.cluster import connect_cluster
 from quantkit.workflows.evaluate import environment
-from quantkit.workflows.model_pair import open_pair
+from quantkit.workflows.model_pair import open_pair, with_recorded_data
 from quantkit.workflows.options import ExecutionOptions, LoadOptions
 from quantkit.workflows.outputs import find_quantized_model
 
@@ -94,6 +94,7 @@ def diagnose(
         loaded, network, quantized = pair.original, pair.original.network, pair.checkpoint
         if quantized is None or quantized.record is None:
             raise InputError(f"{model}: quantized by another tool. `quantkit eval` can measure it, but not by layer.")
+        options = with_recorded_data(pair, options)
         sources = _unfolded_weights(loaded, quantized)
         execution = stack.enter_context(connect_cluster(execution))
         # Workers see the models' file system, and not this machine's temporary folder.

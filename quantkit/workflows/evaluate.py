@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from quantkit import nn
+from quantkit.architectures.imported.runtime import runtime_package
 from quantkit.architectures.registry import Factory
 from quantkit.backends import Backend, get_backend
 from quantkit.base import progress
@@ -28,16 +30,17 @@ from quantkit.evaluation.float_cache import CachedRunner
 from quantkit.evaluation.gate import bound_warnings
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.memory import MemoryPlan, memory_limit, plan_memory, required_bytes
-from quantkit.evaluation.result import Report, figure_names
+from quantkit.evaluation.result import figure_names
 from quantkit.evaluation.runners import NetworkRunner, at_precision
 from quantkit.evaluation.tasks import TASKS, Task, task_for
 from quantkit.evaluation.weight_error import Schemes, WeightError, decibels, weight_errors, weight_schemes
 from quantkit.execution import Inline
 from quantkit.execution.cluster import Cluster
 from quantkit.report import files
+from quantkit.report.notebook import Report
 from quantkit.version import __version__
 from quantkit.workflows.cluster import connect_cluster
-from quantkit.workflows.model_pair import ModelPair, open_pair
+from quantkit.workflows.model_pair import ModelPair, open_pair, with_recorded_data
 from quantkit.workflows.options import ExecutionOptions, LoadOptions
 
 _MIN_TOKENS = 200
@@ -82,7 +85,8 @@ def evaluate(
         decoding_within(memory_limit(max_memory)),
         connect_cluster(execution) as execution,
     ):
-        pair = open_pair(model, against, LoadOptions(revision, config, architecture), threads)
+        pair = open_pair(model, against, LoadOptions(revision, config, architecture), threads, options)
+        options = with_recorded_data(pair, options)
         files.check_not_inputs(paths, [baseline, options.data, options.labels, *_model_files(pair)])
         if pair.original.architecture or task is not None:  # a named task is refused for a model that cannot be run
             chosen = task_for(pair.original.network.traits, pair.folder, task)
@@ -139,12 +143,12 @@ def measure(
         progress.note("No --data was given, so the built-in sample is used. Your own data tells you more.")
     networks = [original, *([pair.quantized_network] if pair.quantized_network else [])]
     ops = get_backend(execution.backend, execution.threads, required_bytes(networks, execution.batch_size, "cuda"))
-    batches = batched(samples, execution.batch_size, ops.device)
+    batches = batched(samples, execution.batch_size, ops.device, original.traits.max_batch)
     leading, on_cpu = list(islice(batches, _DRIFT_BATCHES)), ops.device == "cpu"
     plan = plan_memory(networks, execution.max_memory, execution.batch_size, leading[0]) if on_cpu else MemoryPlan()
     float_runner = at_precision(NetworkRunner(original, plan.streamed), execution.float_precision, ops)
     if execution.cache and on_cpu:
-        float_runner = CachedRunner(float_runner, _float_cache_key(pair))
+        float_runner = CachedRunner(float_runner, _float_cache_key(pair), parts=len(original.traits.outputs))
     quantized_runner = pair.runner or NetworkRunner(networks[-1], plan.streamed)
     local = execution.executor is None or isinstance(execution.executor, Inline)
     static = any(isinstance(m, nn.Weighted) and m.plan.activations == "static" for m in networks[-1].modules())
@@ -189,6 +193,7 @@ def measure(
         changed=scores.changed,
         layers=layers,
         blocks=blocks,
+        outputs=scores.outputs,
         units=accumulated["units"].to_dict(),
         schemes=_schemes(pair),
     )
@@ -201,8 +206,11 @@ def environment(ops: Backend | None = None) -> dict[str, Any]:
 
 
 def _float_cache_key(pair: ModelPair) -> str:
-    folder = pair.original.folder
-    return " ".join([pair.content_hash, *(sidecars.checksum(folder / name) for name in sidecars.sidecars(folder))])
+    folder, graph = pair.original.folder, pair.original.checkpoint.graph
+    imported = [xxhash.xxh3_128_hexdigest(graph), runtime_package().__version__] if graph else []
+    return " ".join(
+        [pair.content_hash, *imported, *(sidecars.checksum(folder / name) for name in sidecars.sidecars(folder))]
+    )
 
 
 def _sizes(pair: ModelPair) -> tuple[dict[str, Any], dict[str, Any], Estimate]:

@@ -111,7 +111,7 @@ def _writer(
     """The function that writes the output. A model that the format cannot hold is refused before weights are read."""
     if format == "float":
         return partial(write_floats, checkpoint, dtype=dtype)
-    if architecture is not None and format != "onnx":
+    if architecture is not None and checkpoint.graph is None and format != "onnx":
         raise InputError(
             f"{format} holds {FORMAT_CONSTRAINTS[format].supported_models}. A model of your own goes to onnx or float."
         )

@@ -25,10 +25,10 @@ from quantkit.evaluation import gate
 from quantkit.evaluation.baseline import Baseline
 from quantkit.evaluation.float_cache import code_digest
 from quantkit.evaluation.memory import memory_limit
-from quantkit.evaluation.result import Report
 from quantkit.evaluation.tasks import TASKS
 from quantkit.execution import resolve_threads
 from quantkit.report import files
+from quantkit.report.notebook import Report
 from quantkit.workflows.cluster import numerics_fingerprint
 from quantkit.workflows.evaluate import measure, metric_names
 from quantkit.workflows.jobs import JobRun
@@ -108,7 +108,14 @@ class Planner:
         """Check a run against its model and data before any work. `reports` are the batch's report files."""
         loaded, content = self._open(run)
         chosen = choose_settings(loaded, run.recipe)
-        if not any(statistics_for(loaded.tensors[name], settings) for name, settings in chosen.items()):
+        calibrates = any(statistics_for(loaded.tensors[name], settings) for name, settings in chosen.items())
+        if (
+            loaded.checkpoint.graph
+            and not (calibrates or run.calibrate.data)
+            and loaded.network.traits.takes_raw_tensors
+        ):
+            run = replace(run, calibrate=run.data)  # to trace it
+        elif not (calibrates or loaded.checkpoint.graph):
             run = replace(run, calibrate=DataOptions())  # only the job's other variants calibrate
         task = loaded.architecture.traits.task if loaded.architecture else "weights"
         if loaded.architecture:
@@ -135,11 +142,12 @@ class Planner:
     def _open(self, run: JobRun) -> tuple[LoadedModel, str]:
         key = (run.model, run.loading)
         if key not in self._opened:
-            loaded = run.loading.load_float(run.model)
+            loaded = run.loading.load_float(run.model, run.calibrate if run.calibrate.data else run.data)
             checkpoint, location = loaded.checkpoint, loaded.checkpoint.location
             weights = location.revision if location.hub_id else checkpoint.content_hash(resolve_threads(self.threads))
             checksums = {name: sidecars.checksum(loaded.folder / name) for name in sidecars.sidecars(location.folder)}
-            self._opened = {key: (loaded, _digest(weights, checksums, run.loading.architecture))}
+            graph = [xxhash.xxh3_128_hexdigest(checkpoint.graph)] if checkpoint.graph else []
+            self._opened = {key: (loaded, _digest(weights, checksums, run.loading.architecture, *graph))}
         return self._opened[key]
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
-from quantkit.architectures.build import LoadedModel, build
-from quantkit.architectures.model import Model
+from quantkit.architectures.build import LoadedModel
 from quantkit.architectures.registry import Factory
 from quantkit.backends import Backend, get_backend
 from quantkit.base.errors import InputError, warn
 from quantkit.base.units import format_size
+from quantkit.data import DataOptions
 from quantkit.evaluation.memory import memory_limit, packed_bytes, required_bytes
+from quantkit.workflows.model import Model
 from quantkit.workflows.options import DEFAULT_LOADING, LoadOptions
 
 
@@ -22,12 +24,19 @@ def load(
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
+    data: Any = None,
 ) -> Model:
-    """Load a float or quantized model, ready to call. A quantized model's checksums are verified first."""
-    return runnable_model(open_model(model, LoadOptions(revision, config, architecture)), backend, threads)
+    """Load a float or quantized model, ready to call. A quantized model's checksums are verified first.
+
+    A float model whose `architecture` is a torch module is traced on `data`.
+    """
+    loaded = open_model(model, LoadOptions(revision, config, architecture), DataOptions(data))
+    return runnable_model(loaded, backend, threads)
 
 
-def open_model(model: str | Path, loading: LoadOptions = DEFAULT_LOADING) -> LoadedModel:
+def open_model(
+    model: str | Path, loading: LoadOptions = DEFAULT_LOADING, data: DataOptions | None = None
+) -> LoadedModel:
     """Open a float model, or one that quantkit quantized."""
     checkpoint = loading.open(model)
     if sign := checkpoint.foreign_quantization():
@@ -37,7 +46,7 @@ def open_model(model: str | Path, loading: LoadOptions = DEFAULT_LOADING) -> Loa
         )
     if loading.config is None and (changed := checkpoint.changed_sidecar()):
         warn(f"{checkpoint.location.folder}: {changed} is not the one that this model was quantized with.")
-    return build(checkpoint, loading.architecture)
+    return loading.build(checkpoint, data)
 
 
 def runnable_model(loaded: LoadedModel, backend: str | Backend, threads: int | None) -> Model:
@@ -51,4 +60,4 @@ def runnable_model(loaded: LoadedModel, backend: str | Backend, threads: int | N
             f"and there is {format_size(limit)}. `quantize` and `eval` work on it all the same."
         )
     loaded.checkpoint.verify(ops.threads)
-    return Model(network, ops)
+    return Model(network, ops, loaded.folder)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from quantkit.algorithms.calibration.provenance import recorded_options
 from quantkit.architectures import Architecture
 from quantkit.architectures.build import LoadedModel, build
-from quantkit.base.errors import InputError
+from quantkit.base import progress
+from quantkit.base.errors import InputError, warn
 from quantkit.base.words import counted
 from quantkit.checkpoint import Checkpoint, open_checkpoint
 from quantkit.checkpoint.origin import check_origin, find_float
+from quantkit.data import DataOptions
 from quantkit.evaluation.runners import Runner
 from quantkit.execution import resolve_threads
 from quantkit.formats.registry import foreign_file, open_foreign
@@ -38,16 +42,20 @@ def open_pair(
     against: str | Path | None = None,
     loading: LoadOptions = DEFAULT_LOADING,
     threads: int | None = None,
+    data: DataOptions | None = None,
 ) -> ModelPair:
-    """Open and verify both models. The revision applies to `against` if that is given, and otherwise to `model`."""
+    """Open and verify both models. The revision applies to `against` if that is given, and otherwise to `model`.
+
+    `data` serves to trace the float model of another tool's file.
+    """
     model, threads = find_quantized_model(model), resolve_threads(threads)
     if file := foreign_file(model):
-        return _foreign_pair(file, against, loading, threads)
+        return _foreign_pair(file, against, loading, threads, data)
     quantized = open_checkpoint(model, None if against else loading.revision, loading.config)
     location, record = quantized.location, quantized.record
     if record is None:
         if quantized.foreign_quantization():
-            return _foreign_pair(quantized, against, loading, threads)
+            return _foreign_pair(quantized, against, loading, threads, data)
         raise InputError(
             f"{location.weights}: not quantized. Run `quantkit quantize` on it, and name what that writes."
         )
@@ -62,7 +70,8 @@ def open_pair(
     content_hash = original.content_hash(threads)
     borrowed = loading.config is not None or bool(record.notes.get("borrowed_config"))
     check_origin(quantized, original.with_folder(None) if borrowed else original, content_hash)
-    original = original.with_folder(quantized.location.folder)
+    original = original.with_folder(quantized.location.folder).with_graph(quantized.graph)
+    loading.note_if_unused(quantized)
     loaded = build(quantized, loading.architecture)
     return ModelPair(
         name=location.name,
@@ -78,13 +87,13 @@ def open_pair(
 
 
 def _foreign_pair(
-    model: Path | Checkpoint, against: str | Path | None, loading: LoadOptions, threads: int
+    model: Path | Checkpoint, against: str | Path | None, loading: LoadOptions, threads: int, data: DataOptions | None
 ) -> ModelPair:
     """Open a GGUF, ONNX or compressed-tensors model and its float model. Both use the float model's tokenizer."""
     where = model if isinstance(model, Path) else model.location.weights
     if against is None:
         raise InputError(f"{where}: this format does not record its float model. Name that with --against.")
-    original = loading.load_float(against)
+    original = loading.load_float(against, data)
     checkpoint = original.checkpoint
     foreign = open_foreign(model, original, loading.architecture, threads)
     content_hash = checkpoint.content_hash(threads)
@@ -105,6 +114,23 @@ def _foreign_pair(
     )
 
 
+def with_recorded_data(pair: ModelPair, options: DataOptions) -> DataOptions:
+    """With no --data, an imported model that takes arrays runs on those that it was quantized with, if they remain."""
+    network, quantized = pair.original.architecture, pair.checkpoint
+    if options.data is not None or not (network and quantized and quantized.graph and network.traits.takes_raw_tensors):
+        return options
+    if (data := (recorded_options(quantized) or {}).get("data")) is None:
+        return options
+    name = os.path.normpath(data)
+    if quantized.record and "calibration" in quantized.record.notes:
+        warn(
+            f"No --data was given, so {name} is used. The model was calibrated on it, so other data may show more error."
+        )
+    else:
+        progress.note(f"No --data was given, so {name} is used, which `quantize` was given.")
+    return replace(options, data=data)
+
+
 def _describe_arithmetic(loaded: LoadedModel) -> str:
     """What the network's matmuls compute, in words."""
     modules = loaded.architecture.modules() if loaded.architecture else ()
@@ -119,4 +145,6 @@ def _describe_arithmetic(loaded: LoadedModel) -> str:
     ]
     if loaded.dequantized:
         kinds.append(f"{counted(len(loaded.dequantized), 'dequantized tensor')} in float32")
+    if loaded.checkpoint.graph is not None and kinds:
+        kinds.append("the graph's other operators in float")
     return "; ".join(dict.fromkeys(kinds))

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from quantkit.architectures.build import LoadedModel, build
+from quantkit.architectures.custom import builds_torch_module, import_named
 from quantkit.architectures.registry import Factory
 from quantkit.backends import Backend
 from quantkit.backends.registry import BACKENDS
+from quantkit.base import progress
 from quantkit.base.errors import check_choice, check_count
 from quantkit.base.units import parse_size
 from quantkit.checkpoint import Checkpoint, open_checkpoint
 from quantkit.execution import Executor
+
+if TYPE_CHECKING:
+    from quantkit.data import DataOptions
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,47 @@ class LoadOptions:
     def open(self, model: str | Path) -> Checkpoint:
         return open_checkpoint(model, self.revision, self.config)
 
-    def load_float(self, model: str | Path) -> LoadedModel:
+    def load_float(
+        self,
+        model: str | Path,
+        data: DataOptions | None = None,
+        trace: bool = True,
+        max_memory: str | int | None = None,
+    ) -> LoadedModel:
         """Open a checkpoint and build its model. A quantized checkpoint is refused."""
         checkpoint = self.open(model)
         checkpoint.require_float()
-        return build(checkpoint, self.architecture)
+        return self.build(checkpoint, data, trace, max_memory)
+
+    def build(
+        self,
+        checkpoint: Checkpoint,
+        data: DataOptions | None = None,
+        trace: bool = True,
+        max_memory: str | int | None = None,
+    ) -> LoadedModel:
+        """Build a checkpoint's model. A float one is traced on `data` if it is a torch module, or of no known family."""
+        self.note_if_unused(checkpoint)
+        is_traceable = checkpoint.record is None and checkpoint.graph is None
+        if is_traceable and (builder := self.torch_builder()):
+            from quantkit.workflows.tracing import trace_own_module
+
+            return trace_own_module(checkpoint, builder, data)
+        loaded = build(checkpoint, self.architecture)
+        if trace and is_traceable and loaded.architecture is None and self.architecture is None and checkpoint.config:
+            from quantkit.workflows.tracing import trace_library_model
+
+            return trace_library_model(loaded, data, max_memory)
+        return loaded
+
+    def torch_builder(self) -> Callable[[], Any] | None:
+        """What builds the user's torch module, if `architecture` names one."""
+        target = import_named(self.architecture) if isinstance(self.architecture, str) else self.architecture
+        return cast(Any, target) if target is not None and builds_torch_module(target) else None
+
+    def note_if_unused(self, checkpoint: Checkpoint) -> None:
+        if self.architecture is not None and checkpoint.graph is not None:
+            progress.note(f"--architecture is not used, as {checkpoint.location.name} has its own graph.")
 
 
 DEFAULT_LOADING = LoadOptions()

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from quantkit.architectures.build import LoadedModel
 from quantkit.backends import native
 from quantkit.base import atomic, progress
@@ -15,12 +17,13 @@ from quantkit.base.errors import InputError, brief, warn
 from quantkit.base.paths import user_path
 from quantkit.checkpoint import Checkpoint, sidecars
 from quantkit.checkpoint.container import read_header
-from quantkit.checkpoint.format import CHECKSUM_KEY, MANIFEST_KEY, QuantizationRecord
+from quantkit.checkpoint.format import CHECKSUM_KEY, GRAPH_TENSOR, MANIFEST_KEY, QuantizationRecord
 from quantkit.checkpoint.locate import QUANTIZED_STEM
 from quantkit.checkpoint.origin import origin_of
 from quantkit.checkpoint.stored import FLOAT_DTYPES
 from quantkit.checkpoint.writer import OutputTensor, write_model
 from quantkit.execution import Executor
+from quantkit.quant.sources import InMemoryWeight
 from quantkit.version import __version__
 
 _SUFFIX = ".safetensors"
@@ -41,14 +44,17 @@ def choose_output(checkpoint: Checkpoint, output: str | Path | None, suffix: str
     """The path to write, by default `./<name>-<suffix>`. It is refused if writing it would destroy something."""
     location = checkpoint.location
     path = Path(f"{location.name}-{suffix}") if output is None else user_path(output)
+    check_output_path(path, [*checkpoint.files, *([location.folder] if location.folder else [])], force)
+    return path
+
+
+def check_output_path(path: Path, inputs: list[Path], force: bool) -> None:
     if (form := path.suffix.lower()[1:]) in ("gguf", "onnx"):
         raise InputError(
             f"{path}: this command writes quantkit's own format. Give -o a folder and add --target {form}; "
             f"then `quantkit export --format {form}` writes that file."
         )
-    inputs = [*checkpoint.files, *([location.folder] if location.folder else [])]
     atomic.check_output(path, inputs, force, is_quantized_file if is_single_file(path) else None)
-    return path
 
 
 def save_quantized(
@@ -70,6 +76,8 @@ def save_quantized(
     outputs = {name: OutputTensor(tensor) for name, tensor in checkpoint.stored.items()} | dict(tensors)
     outputs = {name: tensor for name, tensor in outputs.items() if name not in loaded.copies}
     _report_float_share(loaded, outputs)
+    if checkpoint.graph is not None:
+        outputs[GRAPH_TENSOR] = OutputTensor(InMemoryWeight(np.frombuffer(checkpoint.graph, np.uint8)))
     record = QuantizationRecord(
         source=origin_of(checkpoint.location, output.resolve().parent if single_file else output, single_file),
         recipe=recipe,

@@ -9,27 +9,31 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantkit.algorithms.registry import initial_plan, quantizes_while_writing, statistics_for
+from quantkit.architectures.build import LoadedModel
+from quantkit.architectures.custom import is_torch_module
 from quantkit.architectures.registry import Factory
 from quantkit.base import atomic
-from quantkit.base.errors import InputError, check_keys, warn
+from quantkit.base.errors import InputError, brief, check_keys, warn
+from quantkit.base.paths import user_path
 from quantkit.checkpoint import open_checkpoint
 from quantkit.checkpoint.writer import OutputTensor
 from quantkit.execution import Threads, resolve_threads
-from quantkit.quant.recipe import RecipeLike, resolve_recipe
+from quantkit.quant.recipe import Recipe, RecipeLike, resolve_recipe
 from quantkit.quant.settings import SETTING_KEYS
 from quantkit.workflows.cluster import connect_cluster
 from quantkit.workflows.options import ExecutionOptions, LoadOptions
-from quantkit.workflows.outputs import choose_output, save_quantized
+from quantkit.workflows.outputs import check_output_path, choose_output, save_quantized
 from quantkit.workflows.tensor_settings import choose_settings
 
 if TYPE_CHECKING:
     from quantkit.backends import Backend
+    from quantkit.data import DataOptions
 
 MAX_WRITER_THREADS = 8  # more would only wait for the disk, and each holds a chunk in memory
 
 
 def quantize(
-    model: str | Path,
+    model: Any,
     output: str | Path | None = None,
     *,
     preset: str | None = None,
@@ -46,17 +50,20 @@ def quantize(
     cluster: str | None = None,
     **options: Any,
 ) -> Path:
-    """Quantize a float model, and return the path written.
+    """Quantize a float model or a torch module, and return the path written.
 
     A recipe's keys, such as `bits`, are keywords that override the preset. So are `data` and the other data flags.
     """
     overrides = {key: value for key, value in options.items() if key in SETTING_KEYS}
     data_options = {key: value for key, value in options.items() if key not in overrides}
     execution = ExecutionOptions(backend, threads, max_memory, cluster)
-    _check_data_options(data_options)
+    data = _data_options(data_options)
     resolved = resolve_recipe(preset, _recipe_from(recipe), exclude, target, **overrides)
     writer_threads = min(resolve_threads(threads), MAX_WRITER_THREADS)
-    loaded = LoadOptions(revision, config, architecture).load_float(model)
+    if not isinstance(model, str | os.PathLike):
+        model, output = _saved_module(model, output, resolved, data, config, force)
+    traces = resolved.target in (None, "onnx")  # no other format holds an imported graph
+    loaded = LoadOptions(revision, config, architecture).load_float(model, data, traces, max_memory)
     path = choose_output(loaded.checkpoint, output, resolved.defaults.scheme.format.name, force)
     if loaded.architecture is None and loaded.tensors and resolved.target is None:
         warn(
@@ -66,16 +73,22 @@ def quantize(
         )
     chosen = choose_settings(loaded, resolved)
     needs_data = (statistics_for(loaded.tensors[name], settings) for name, settings in chosen.items())
-    if data_options.get("data") is not None and not any(needs_data):
+    has_data, traits = data is not None and data.data is not None, loaded.architecture and loaded.architecture.traits
+    checks_heads = bool(traits and traits.outputs and (has_data or not traits.takes_raw_tensors))
+    if has_data and not any(needs_data) and not checks_heads:
         warn("This recipe needs no data, so --data is not read. --preset fast and --preset accurate use it.")
     # Round-to-nearest tensors are quantized in chunks as they are written. GGUF is the exception, since the writer
     # falls back to f32 for scales that overflow f16.
     outputs = {}
     for name, settings in chosen.items():
-        if quantizes_while_writing(tensor := loaded.tensors[name], settings) and resolved.target != "gguf":
+        if (
+            quantizes_while_writing(tensor := loaded.tensors[name], settings)
+            and resolved.target != "gguf"
+            and not checks_heads
+        ):
             scheme, plan = settings.scheme_for(tensor), initial_plan(tensor, settings)
             outputs[name] = OutputTensor(loaded.checkpoint.tensors[name], scheme, tensor.input_axis, plan)
-    notes: dict[str, Any] = {}
+    notes = tracing_notes(loaded, architecture)
     with contextlib.ExitStack() as stack:
         execution = stack.enter_context(connect_cluster(execution))
         if remaining := {name: settings for name, settings in chosen.items() if name not in outputs}:
@@ -83,12 +96,42 @@ def quantize(
 
             folder = stack.enter_context(atomic.workspace(path.resolve()))
             context = calibration.calibration_context(loaded, folder, execution)
-            data = calibration.DataOptions(**data_options)
-            calibrated, notes = calibration.calibrate(loaded, remaining, data, context)
-            outputs |= calibrated
+            data = data or calibration.DataOptions()
+            calibrated, calibration_notes = calibration.calibrate(loaded, remaining, data, context)
+            outputs, notes = outputs | calibrated, notes | calibration_notes
+            if checks_heads:
+                from quantkit.workflows.sensitive_layers import keep_sensitive_heads_float
+
+                outputs, resolved = keep_sensitive_heads_float(loaded, resolved, outputs, data, context)
+                notes |= calibration.options_note(data, folder.resolve().parent)
         writers = execution.executor or Threads(writer_threads)
         save_quantized(loaded, path, outputs, resolved.to_dict(), notes, writers, force=force)
     return path
+
+
+def tracing_notes(loaded: LoadedModel, architecture: object) -> dict[str, Any]:
+    """The --architecture that a graph was traced from, which suggested commands repeat. It is never imported."""
+    return {"architecture": architecture} if loaded.checkpoint.graph and isinstance(architecture, str) else {}
+
+
+def _saved_module(
+    module: Any,
+    output: str | Path | None,
+    recipe: Recipe,
+    data: DataOptions | None,
+    config: str | Path | None,
+    force: bool,
+) -> tuple[Path, Path]:
+    """Save a torch module's float weights and graph beside the output. Returns that file, and the output."""
+    if not is_torch_module(module):
+        raise InputError(f"The model must be a path, a hub id or a torch.nn.Module, not {brief(module)}.")
+    from quantkit.workflows.tracing import save_module
+
+    path = user_path(output or f"{type(module).__name__}-{recipe.defaults.scheme.format.name}")
+    check_output_path(path, [], force)
+    file = path.resolve().with_name(f"{path.resolve().name.removesuffix('.safetensors')}-float.safetensors")
+    save_module(module, file, data, config, force)
+    return file, path
 
 
 def _recipe_from(recipe: RecipeLike | None) -> RecipeLike | None:
@@ -103,10 +146,11 @@ def _recipe_from(recipe: RecipeLike | None) -> RecipeLike | None:
     return record.recipe
 
 
-def _check_data_options(data_options: dict[str, Any]) -> None:
-    """Refuse bad data options, even where the recipe reads no data."""
-    if data_options:
-        from quantkit.data import DATA_KEYS, DataOptions
+def _data_options(given: dict[str, Any]) -> DataOptions | None:
+    """The data options, which are checked even where the recipe reads no data. With none, no reader is imported."""
+    if not given:
+        return None
+    from quantkit.data import DATA_KEYS, DataOptions
 
-        check_keys("quantize", data_options, (*DATA_KEYS, *SETTING_KEYS))
-        DataOptions(**data_options)
+    check_keys("quantize", given, (*DATA_KEYS, *SETTING_KEYS))
+    return DataOptions(**given)

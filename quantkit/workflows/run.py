@@ -8,22 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.generation import Sampling, decode
-from quantkit.architectures.model import Model
+from quantkit.architectures.generation import Sampling
 from quantkit.architectures.registry import Factory
 from quantkit.base import limits
 from quantkit.base.documents import read_text
-from quantkit.base.errors import InputError, check_count, warn
+from quantkit.base.errors import InputError, warn
 from quantkit.base.paths import user_path
-from quantkit.data import collate, load_tokenizer, prompt_tokens, single_input
+from quantkit.data import DataOptions, prompt_tokens, single_input
 from quantkit.data.readers.text import argument_text
 from quantkit.evaluation.result import json_ready
 from quantkit.evaluation.tasks import task_for
 from quantkit.workflows.evaluate import environment
 from quantkit.workflows.load import open_model, runnable_model
+from quantkit.workflows.model import continue_text
 from quantkit.workflows.options import LoadOptions
-
-_DEFAULT_NEW_TOKENS = 128
 
 
 def run(
@@ -49,43 +47,22 @@ def run(
         raise InputError("Give either --prompt TEXT or --input FILE.")
     prompt = prompt and argument_text("--prompt", prompt)
     path, sampling = None if file is None else user_path(file), Sampling(temperature, seed, top_k, top_p)
-    loaded = open_model(model, LoadOptions(revision, config, architecture))
+    loaded = open_model(
+        model,
+        LoadOptions(revision, config, architecture),
+        DataOptions(path if path and path.suffix.lower() == ".npz" else None),
+    )
     runnable, traits, folder = runnable_model(loaded, backend, threads), loaded.network.traits, loaded.folder
     if "generation" in traits.capabilities:
         ids = prompt_tokens(folder, read_text(path, limits.LINE_BYTES) if path else str(prompt), chat)
-        result = _generate(folder, runnable, ids, max_new_tokens, sampling, on_text)
+        result = continue_text(folder, runnable, ids, max_new_tokens, sampling, on_text)
     elif chat:
         raise InputError(f"--chat is for language models, and this model's task is {traits.task}.")
     else:
         inputs = single_input(folder, traits, prompt, path)
-        output = runnable(**collate([inputs]))[0]
-        if not np.isfinite(output).all():
+        output = runnable.run_samples([inputs])[0]
+        if not all(np.isfinite(each).all() for each in (output.values() if isinstance(output, dict) else [output])):
             warn("The model's output holds NaN or infinite values, so its answer means nothing.")
         result = task_for(traits, folder).predict(inputs, output)
         on_text(result["text"])
     return dict(json_ready({"task": traits.task, **result, "environment": environment(runnable.backend)}))
-
-
-def _generate(
-    folder: Path,
-    model: Model,
-    prompt: list[int],
-    count: int | None,
-    sampling: Sampling,
-    on_text: Callable[[str], None],
-) -> dict[str, Any]:
-    traits, tokenizer = model.network.traits, load_tokenizer(folder)
-    if count is None:
-        count = max(min(_DEFAULT_NEW_TOKENS, (traits.max_tokens or 2**31) - len(prompt) + 1), 1)
-    check_count("--max-new-tokens", count, low=0, high=2**20)
-    # Some tokenizers drop a text's first space, so the new ids are decoded after the prompt's last ones.
-    context = prompt[-4:]
-    skipped, new, streamed = len(tokenizer.decode(context)), [], ""
-    for ids in decode(model.network, model.backend, {"input_ids": np.array([prompt])}, count, True, sampling):
-        new.append(int(ids[0]))
-        whole = tokenizer.decode(context + new)[skipped:].rstrip("\N{REPLACEMENT CHARACTER}")  # an incomplete character
-        on_text(whole[len(streamed) :])
-        streamed = max(streamed, whole, key=len)
-    text = tokenizer.decode(context + new)[skipped:]
-    on_text(text[len(streamed) :])
-    return {"text": text, "tokens": new, "prompt_tokens": len(prompt)}

@@ -45,7 +45,7 @@ from quantkit.workflows.cluster import connect_cluster
 from quantkit.workflows.evaluate import environment, metric_names
 from quantkit.workflows.options import ExecutionOptions, LoadOptions
 from quantkit.workflows.outputs import choose_output, is_single_file, save_quantized
-from quantkit.workflows.quantize import MAX_WRITER_THREADS
+from quantkit.workflows.quantize import MAX_WRITER_THREADS, tracing_notes
 from quantkit.workflows.search_candidates import (
     Assignment,
     list_candidates,
@@ -130,7 +130,7 @@ def search(
         raise InputError('Give the search a budget: --require "kl<=0.005", --max-size 100MB, or both.')
     base = search_recipe(target, exclude)
     with collecting_warnings() as warnings, contextlib.ExitStack() as stack:
-        loaded = LoadOptions(revision, config, architecture).load_float(model)
+        loaded = LoadOptions(revision, config, architecture).load_float(model, options, max_memory=max_memory)
         path = choose_output(loaded.checkpoint, output or None, "mixed", force)
         recipe_file = path.with_suffix(".toml") if is_single_file(path) else path / RECIPE_FILE
         if is_single_file(path):
@@ -169,7 +169,7 @@ def search(
         recipe, quantized = space.recipe(confirmed.assignment), space.quantized
         text = _RECIPE_HEADING + recipe.to_toml()
         outputs = calibration.output_tensors(loaded, quantized, space.settings(confirmed.assignment))
-        notes |= calibration.fold_notes(quantized)
+        notes |= calibration.fold_notes(quantized) | tracing_notes(loaded, architecture)
         writers = execution.executor or Threads(min(context.backend.threads, MAX_WRITER_THREADS))
         save_quantized(loaded, path, outputs, recipe.to_dict(), notes, writers, {RECIPE_FILE: text}, force)
         if is_single_file(path):

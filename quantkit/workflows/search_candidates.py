@@ -22,7 +22,7 @@ from quantkit.algorithms.sizes import float_bytes, quantized_bytes
 from quantkit.architectures.build import LoadedModel
 from quantkit.quant.presets import default_calibration
 from quantkit.quant.recipe import Recipe, Rule, Settings, pattern_for, resolve_recipe
-from quantkit.workflows.calibration import fold_notes, output_bytes
+from quantkit.workflows.calibration import fold_notes, graph_bytes, output_bytes
 from quantkit.workflows.tensor_settings import choose_settings, constraints_for, expected_scheme_and_plan
 
 
@@ -194,5 +194,5 @@ def measure_search_space(
     }
     fixed = sum(float_bytes(name, tensor.nbytes) for name, tensor in unquantized.items()) + _METADATA_BYTES
     recorded = [notes, fold_notes(quantized), base.to_dict(), str(loaded.checkpoint.location.weights)]
-    fixed += len(json.dumps(json.dumps(recorded)))
+    fixed += graph_bytes(loaded) + len(json.dumps(json.dumps(recorded)))
     return SearchSpace(loaded, base, quantized, space, fixed)

@@ -83,11 +83,11 @@ def run_trial(
     largest = [max(samples, key=lambda sample: sample.batch_fraction).load()]
     plan = plan_memory(networks, context.memory, None, largest) if context.memory else MemoryPlan()
     cache = FloatCache(context.folder / "float", 2**40)
-    float_runner = CachedRunner(NetworkRunner(loaded.network, plan.streamed), "float", cache)
+    float_runner = CachedRunner(NetworkRunner(loaded.network, plan.streamed), "float", cache, len(task.traits.outputs))
     quantized_runner = NetworkRunner(quantized, plan.streamed) if quantized else float_runner
     backend = ops if isinstance(context.executor, Inline) else ops.name
     scorer = Scorer(task, float_runner, quantized_runner, backend, ops.threads)
-    groups = plan.groups(batched((sample.load() for sample in samples), None, ops.device))
+    groups = plan.groups(batched((sample.load() for sample in samples), None, ops.device, task.traits.max_batch))
     scores = task.summarize(compare(scorer, groups, len(samples), context.executor))
     loaded.network.release()
     sides = (("float.", scores.original), ("quantized.", scores.quantized), ("", scores.quantized))

@@ -52,7 +52,7 @@ def test_force_keeps_what_is_not_ours(cli, quantized, tmp_path, kind, form, name
         ("small --format float -o small --force", "the input"),
         ("small --format float -o float --force", "not quantkit's own"),
         ("small --format float -o out --max-memory 1MB", "Raise --max-memory"),
-        ("small --format onnx -o out", "text encoders and image models"),
+        ("small --format onnx -o out", "text encoders, image models"),
         ("float --format gguf -o out.gguf", "not quantized"),
     ],
 )

@@ -104,7 +104,7 @@ def test_a_file_of_another_model_is_refused(cli, tmp_path, inputs, embedding, wo
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda data: b"", "cannot load it"),
+        (lambda data: b"", "empty"),
         (lambda data: data[:-900], "not a whole ONNX model"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
     ],

@@ -57,7 +57,7 @@ def exported(tmp_path):
             name = Lowering(g, lambda amount: None, per_sample)(tracer.graph(), inputs)
             given = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             result = helper.make_tensor_value_info("y", 1, y.shape)
-            model.finish(helper.make_graph(g.finished({"y": name}), "layer", [given], [result]), {})
+            model.finish(helper.make_graph(g.flush({"y": name}), "layer", [given], [result]), {})
         onnx.checker.check_model(path, full_check=True)
         options = options or onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1

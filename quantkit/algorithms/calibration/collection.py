@@ -16,7 +16,7 @@ from quantkit.algorithms.calibration.sample_store import load_inputs
 from quantkit.algorithms.calibration.stages import run_stage, stage_count
 from quantkit.algorithms.statistics import Histogram, Moments, SharedInput
 from quantkit.architectures.base import Architecture
-from quantkit.backends import Backend, Tensor
+from quantkit.backends import Backend, Tensor, on_host
 from quantkit.base.errors import InputError, brief
 from quantkit.execution import merge_into
 from quantkit.graph.interpreter import State
@@ -75,7 +75,12 @@ def _load_state(ops: Backend, batch: Path, stage: int) -> State:
     if stage == 0:
         return ()
     with _state_file(batch, stage).open("rb") as file:
-        return tuple(ops.upload(np.load(file)) for _ in range(np.load(file)))
+        return tuple(_uploaded(ops, np.load(file)) for _ in range(np.load(file)))
+
+
+def _uploaded(ops: Backend, array: np.ndarray) -> Tensor:
+    """An imported graph also hands on values of other types, which stay on the host."""
+    return ops.upload(array) if array.dtype in (np.float32, np.int32) else array
 
 
 def _collect(work: _StageRun, file: Path) -> Collected:
@@ -94,7 +99,7 @@ def _collect(work: _StageRun, file: Path) -> Collected:
     with nn.observe(observer):
         state = run_stage(work.network, work.stage, ops, _load_state(ops, file, work.stage), batch)
     if work.save_output:
-        _save_state(_state_file(file, work.stage + 1), list(map(ops.download, state)))
+        _save_state(_state_file(file, work.stage + 1), [on_host(ops, value) for value in state])
     return found
 
 

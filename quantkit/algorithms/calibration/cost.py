@@ -32,6 +32,7 @@ from quantkit.architectures.build import LoadedModel
 from quantkit.base import progress
 from quantkit.base.errors import QuantkitError
 from quantkit.base.units import format_duration, format_size
+from quantkit.data.samples import token_count
 from quantkit.execution import Inline
 from quantkit.execution.blas import single_threaded
 from quantkit.quant.roles import TensorInfo
@@ -106,7 +107,7 @@ def count_rows(network: Architecture, batch_files: Sequence[Path]) -> float:
     """How many vectors a typical layer multiplies for these batches: tokens, patches or frames."""
     first = network.traits.inputs[0]
     if first == "input_ids":
-        return sum(float(load_inputs(file)["attention_mask"].sum()) for file in batch_files)
+        return sum(token_count(load_inputs(file)) for file in batch_files)
     arrays = (load_inputs(file)[first] for file in batch_files)
     return sum(array.size / (_VALUES_PER_ROW.get(first) or int(array.shape[-1])) for array in arrays)
 

@@ -13,6 +13,7 @@ from quantkit.architectures.base import Architecture
 from quantkit.base.errors import InputError
 from quantkit.base.units import format_size
 from quantkit.data import Inputs
+from quantkit.data.samples import token_count
 from quantkit.execution.machine import resident_memory
 
 _SPARE_BYTES = 60_000_000  # tiles that are being quantized, and the allocator's overhead
@@ -26,7 +27,7 @@ def relative_batch_size(batch_files: Iterable[Path]) -> float:
 
     def of(inputs: Inputs) -> float:
         if "input_ids" in inputs:
-            return float(inputs["attention_mask"].sum() / BATCH_TOKENS)
+            return float(token_count(inputs) / BATCH_TOKENS)
         growth = _AUDIO_GROWTH / _IMAGE_GROWTH if "input_values" in inputs else 1
         return growth * sum(array.size for array in inputs.values()) / BATCH_VALUES
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from quantkit.checkpoint import Checkpoint
 from quantkit.data import DATA_KEYS, DataOptions
+from quantkit.data.in_memory import InMemoryData
 
 _NOTE = "data_options"
 
@@ -17,6 +18,8 @@ _NOTE = "data_options"
 def given_options(options: DataOptions) -> dict[str, Any]:
     """The data options that differ from their defaults, with a Path for each that names a file."""
     given = {key: value for key, value in vars(options).items() if value != getattr(DataOptions(), key)}
+    if isinstance(options.data, InMemoryData):
+        given["data"] = str(options.data)  # its file is temporary
     files = [key for key in ("data", "labels") if key in given and os.path.exists(given[key])]  # noqa: PTH110
     return given | {key: Path(given[key]) for key in files}
 
@@ -35,12 +38,12 @@ def options_note(options: DataOptions, start: Path) -> dict[str, Any]:
 
 
 def recorded_options(quantized: Checkpoint) -> dict[str, Any] | None:
-    """The data options that a model was calibrated with. None if it was not, or if that data cannot be found."""
+    """The data options that a model was calibrated or traced with. None if it was not, or if that data is gone."""
     notes = quantized.record.notes if quantized.record else {}
     summary, recorded = notes.get("calibration"), notes.get(_NOTE)
-    if not isinstance(summary, Mapping):
-        return None
     if not isinstance(recorded, Mapping):  # the first release kept only the data's name
+        if not isinstance(summary, Mapping):
+            return None
         recorded = {} if summary.get("builtin") else {"data": summary.get("name")}
     options = {key: value for key, value in recorded.items() if key in DATA_KEYS}
     folder = quantized.location.weights.parent.resolve()

@@ -14,11 +14,13 @@ import xxhash
 
 from quantkit.base import progress
 from quantkit.data import DataOptions, Inputs, Sample, Samples, collate
+from quantkit.data.in_memory import write_arrays
+from quantkit.data.samples import is_text
 
 BATCH_TOKENS = 1024
 BATCH_VALUES = 610_000  # of pixels or audio: four images of 224 x 224
 _MIN_BATCH_FRACTION = 1 / 64  # however small the sample
-_OVERSAMPLING = 8  # read this many times the data needed and sample from it, as a file's start is often uniform
+OVERSAMPLING = 8  # read this many times the data needed and sample from it, as a file's start is often uniform
 
 
 @dataclass(frozen=True, order=True)
@@ -30,6 +32,7 @@ class StoredSample:
     batch_fraction: float
     shapes: tuple[tuple[int, ...], ...]
     padded: bool  # it may share a batch with samples of other shapes
+    max_batch: int | None = None  # the model's limit on the samples in a batch
 
     def load(self) -> Sample:
         sample: Sample = pickle.loads(self.file.read_bytes())
@@ -56,29 +59,36 @@ class SampleStore:
         return {"name": name, "builtin": data is None, "units": len(used), "unit": self.unit, "hash": digest}
 
 
-def store_samples(samples: Samples, folder: Path, batch_count: float | None) -> list[StoredSample]:
+def store_samples(
+    samples: Samples, folder: Path, batch_count: float | None, max_batch: int | None = None
+) -> list[StoredSample]:
     """Write enough samples to `folder` to draw so many batches from, or with None, all of them."""
     stored: list[StoredSample] = []
-    room = math.inf if batch_count is None else _OVERSAMPLING * batch_count
+    room = math.inf if batch_count is None else OVERSAMPLING * batch_count
     with progress.track("Reading data", samples.estimated_count() if batch_count is None else None) as advance:
         for sample in samples:
-            stored.append(_store(sample, folder / f"sample-{len(stored)}"))
+            stored.append(_store(sample, folder / f"sample-{len(stored)}", max_batch))
             advance(1)
             if (room := room - stored[-1].batch_fraction) <= 0:
                 break
     return sorted(stored)
 
 
-def _store(sample: Sample, file: Path) -> StoredSample:
+def _store(sample: Sample, file: Path, max_batch: int | None) -> StoredSample:
     file.write_bytes(pickle.dumps(sample))
     arrays = [inputs[name] for inputs in sample_inputs(sample) for name in sorted(inputs)]
     digest = xxhash.xxh3_128_hexdigest(b"".join(array.tobytes() for array in arrays))
-    if tokens := "input_ids" in sample.inputs:
+    if tokens := is_text(sample.inputs):
         batch_fraction = sum(inputs["input_ids"].size for inputs in sample_inputs(sample)) / BATCH_TOKENS
     else:
         batch_fraction = sum(array.size for array in arrays) / BATCH_VALUES
     return StoredSample(
-        digest, file, max(batch_fraction, _MIN_BATCH_FRACTION), tuple(array.shape for array in arrays), tokens
+        digest,
+        file,
+        max(batch_fraction, _MIN_BATCH_FRACTION),
+        tuple(array.shape for array in arrays),
+        tokens,
+        max_batch,
     )
 
 
@@ -96,13 +106,15 @@ def take_batches(stored: Sequence[StoredSample], batch_count: float | None) -> l
 
 def write_batches(stored: Iterable[StoredSample], stem: Path, tokens: int | None = None) -> list[Path]:
     """Write padded batches to .npz files named after `stem`. Texts are cut to `tokens`, if that is given."""
-    files = []
-    for index, members in enumerate(_batches(sorted(stored, key=lambda sample: (sample.shapes, sample.digest)))):
-        files.append(stem.with_name(f"{stem.name}-{index}.npz"))
-        batch = collate([inputs for member in members for inputs in sample_inputs(member.load())])
-        if tokens is not None:
-            batch = {name: values[:, :tokens] for name, values in batch.items()}
-        np.savez(files[-1], **batch)  # type: ignore[arg-type]
+    files: list[Path] = []
+    for members in _batches(sorted(stored, key=lambda sample: (sample.shapes, sample.digest))):
+        every = [inputs for member in members for inputs in sample_inputs(member.load())]
+        for start in range(0, len(every), size := members[0].max_batch or len(every)):
+            batch = collate(every[start : start + size])
+            if tokens is not None:
+                batch = {name: values[:, :tokens] for name, values in batch.items()}
+            files.append(stem.with_name(f"{stem.name}-{len(files)}.npz"))
+            write_arrays(files[-1], batch)
     return files
 
 

@@ -30,13 +30,14 @@ Replacements = Mapping[str, WeightSource]  # the quantized weights of one varian
 
 MAX_AT_ONCE = 32
 _TILE_LOGITS = 1 << 23
+_NOT_FINITE = "On this data, the float model's output has NaN or infinite values. Fix that first."
 
 # A few rows carry most of a classifier's KL, so on a small sample the change in its logits ranks layers better.
 _MEASURES = {"causal-lm": "kl", "masked-lm": "kl", "speech-ctc": "kl", "embeddings": "cosine_distance"}
 
 
 def error_metric(network: Architecture) -> str:
-    return _MEASURES.get(network.traits.task, "squared_error")
+    return "relative_squared_error" if network.traits.outputs else _MEASURES.get(network.traits.task, "squared_error")
 
 
 def with_sources(network: Architecture, sources: Replacements) -> Architecture:
@@ -94,6 +95,8 @@ class _SensitivityRun:
             float_state = run_stage(network, stage, ops, float_state, batch)
             for used in (network, *(networks[index] for index in changed)):
                 used.release()
+        if network.traits.outputs:
+            return np.array([_relative_error(float_state, states.get(n, float_state)) for n in range(len(variants))]), 1
         exact, outputs = float_state[0], [states.get(index, float_state)[0] for index in range(len(variants))]
         rows = np.arange(len(exact))
         if self.min_context and batch.sequences is not None:
@@ -111,10 +114,25 @@ class _SensitivityRun:
             tile = ops.upload(rows[start : start + step])
             expected = _logits(ops, network, exact, tile)
             if not namespace(expected).isfinite(expected).all():
-                raise InputError("On this data, the float model's output has NaN or infinite values. Fix that first.")
+                raise InputError(_NOT_FINITE)
             for index, (variant, output) in enumerate(zip(networks, outputs, strict=True)):
                 errors[index] += _distance(ops, error_metric(network), expected, _logits(ops, variant, output, tile))
         return errors
+
+
+def _relative_error(expected: State, actual: State) -> float:
+    """The mean over a graph's float outputs of each one's squared error over its squared norm, so all count alike."""
+    ratios = []
+    for before, after in zip(expected, actual, strict=True):
+        if before.dtype.kind == "f" and before.size and before.shape == after.shape:
+            xp = namespace(before)
+            with np.errstate(all="ignore"):
+                error = xp.where(after == before, 0, after.astype(xp.float64) - before)
+                signal = xp.square(xp.where(xp.isinf(before), 0, before), dtype=xp.float64).sum()
+            if xp.isnan(signal):
+                raise InputError(_NOT_FINITE)
+            ratios.append(float(xp.square(error).sum()) / max(float(signal), 1e-60))
+    return sum(ratios) / max(len(ratios), 1)
 
 
 def _logits(ops: Backend, network: Architecture, output: Tensor, rows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,11 @@ class ImageProcessor:
     std: tuple[float, ...] = _IMAGENET_STD
     channels: int = 3
     round_crop: bool = True  # torchvision rounds an odd margin to even, and transformers rounds it down
+    longest_edge: int | None = None  # a limit on the longer side, where `resize` is the shorter one
+
+    @property
+    def has_fixed_size(self) -> bool:
+        return self.crop is not None or isinstance(self.resize, tuple)
 
     def __call__(self, source: Image | Path, where: object) -> Inputs:
         mode = "RGB" if self.channels == 3 else "L"
@@ -74,8 +80,10 @@ class ImageProcessor:
 
     def _resized(self, size: Size) -> Size:
         if isinstance(self.resize, int):
-            longer = int(self.resize * max(size) / min(size))
-            return (self.resize, longer) if size[0] <= size[1] else (longer, self.resize)
+            exact = min(self.resize, (self.longest_edge or math.inf) * min(size) / max(size))
+            shorter = max(round(exact), 1)
+            longer = max(size) if shorter == min(size) else int(exact * max(size) / min(size))
+            return (shorter, longer) if size[0] <= size[1] else (longer, shorter)
         return size if self.resize is None else (self.resize[1], self.resize[0])
 
 
@@ -144,8 +152,17 @@ def _from_transformers(
         std=_numbers(settings, "image_std", (0.5,), path),
         channels=config.get("num_channels", 3),
         round_crop=False,
+        longest_edge=_size(size["longest_edge"], path)[0]
+        if isinstance(size, dict) and size.get("longest_edge")
+        else None,
     )
-    return processor if settings.get("do_normalize", True) else replace(processor, mean=(0.0,), std=(1.0,))
+    processor = processor if settings.get("do_normalize", True) else replace(processor, mean=(0.0,), std=(1.0,))
+    if kind.startswith("efficientnet"):  # This class may subtract 1 after rescaling, and divide by the deviation twice.
+        offset = settings.get("do_rescale", True) and settings.get("rescale_offset", False)
+        again = _numbers(settings, "image_std", (0.5,), path) if settings.get("include_top", True) else (1.0,)
+        std = tuple(np.multiply(processor.std, again).tolist())
+        return replace(processor, mean=tuple(mean + offset for mean in processor.mean), std=std)
+    return processor
 
 
 def _size(value: object, path: Path) -> tuple[int, int]:

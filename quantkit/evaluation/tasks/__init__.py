@@ -10,6 +10,7 @@ from quantkit.evaluation.metrics import SIZE_FIGURES, SIZE_METRICS, WEIGHT_METRI
 from quantkit.evaluation.tasks.base import Task
 from quantkit.evaluation.tasks.causal_lm import CausalLM
 from quantkit.evaluation.tasks.classification import ImageClassification, TextClassification
+from quantkit.evaluation.tasks.detection import ObjectDetection
 from quantkit.evaluation.tasks.embeddings import Embeddings
 from quantkit.evaluation.tasks.masked_lm import MaskedLM
 from quantkit.evaluation.tasks.speech import Speech
@@ -26,6 +27,7 @@ TASKS: dict[str, type[Task]] = {
         Embeddings,
         ImageClassification,
         Speech,
+        ObjectDetection,
         Tensors,
     )
 }

@@ -14,6 +14,7 @@ from quantkit.architectures import Traits
 from quantkit.backends import Backend, Tensor
 from quantkit.base.errors import InputError
 from quantkit.data import DataOptions, Inputs, Sample, Samples, collate, open_samples
+from quantkit.data.samples import is_text
 from quantkit.evaluation.accumulators import Accumulators
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import Metric
@@ -50,6 +51,7 @@ class Scores:
     # The inputs that changed most. Each has "change", "kind" (text, image, audio or array) and "input" (the text, or a
     # name). It may have "float", "quantized" and "label" in words, "tokens" as [token, change], and a "thumbnail" URL.
     changed: list[dict[str, Any]] = field(default_factory=list)
+    outputs: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # each one's metrics, if there are several
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,11 @@ class Task:
     def inputs(self, samples: Sequence[Sample]) -> list[Inputs]:
         """The padded batches that both models run for these samples."""
         every = [inputs for sample in samples for inputs in (sample.inputs, sample.second) if inputs]
-        return [collate(list(alike)) for _, alike in groupby(every, _unpaddable_shapes)]
+        groups, size = (
+            (list(alike) for _, alike in groupby(every, _unpaddable_shapes)),
+            self.traits.max_batch or len(every),
+        )
+        return [collate(alike[start : start + size]) for alike in groups for start in range(0, len(alike), size)]
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Accumulators:
         """Compare the float model's outputs (`expected`) with the quantized model's (`actual`) on some samples.
@@ -104,4 +110,4 @@ class Task:
 
 
 def _unpaddable_shapes(inputs: Inputs) -> list[tuple[int, ...]]:
-    return [] if "input_ids" in inputs else [array.shape for array in inputs.values()]
+    return [] if is_text(inputs) else [array.shape for array in inputs.values()]

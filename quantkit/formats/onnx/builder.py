@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from quantkit.formats.onnx.files import onnx_package
+from quantkit.checkpoint.onnx_file import onnx_package
 
 Operand = str | int | float | list[int] | np.ndarray | np.generic
 """A value's name, or a constant. Python's integers are int64, and its floats float32."""
@@ -31,23 +31,24 @@ class Branch:
     """One side of an If, or the body of a Scan."""
 
     nodes: tuple[tuple[OnnxNode, str], ...]
-    result: str
+    results: tuple[str, ...]
     inputs: tuple[str, ...]
 
 
 class GraphBuilder:
-    """Weights go to `store` at once, so that they need not stay in memory. Small constants wait for `finished`."""
+    """Weights go to `store` at once, so that they need not stay in memory. Small constants wait for `flush`."""
 
-    def __init__(self, store: Callable[[str, np.ndarray], None]) -> None:
+    def __init__(self, store: Callable[[str, np.ndarray], None], prefix: str = "") -> None:
         self.nodes: dict[OnnxNode, str] = {}
-        self._store = store
+        self._store, self._prefix = store, prefix  # which starts each name that this makes
+        self._stored_constants: set[str] = set()
         self._constants: dict[str, np.ndarray] = {}
         self._weights: dict[str, int] = {}
         self._count = 0
 
     def weight(self, name: str, array: np.ndarray) -> str:
         uses = self._weights[name] = self._weights.get(name, 0) + 1
-        name += f".{uses}" * (uses > 1)
+        name = self._prefix + name + f".{uses}" * (uses > 1)
         self._store(name, array)
         return name
 
@@ -55,7 +56,9 @@ class GraphBuilder:
         if isinstance(value, str):
             return value
         array = np.asarray(value, np.float32 if type(value) is float else getattr(value, "dtype", np.int64))
-        name = "constant_" + xxhash.xxh3_64_hexdigest(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        name = f"{self._prefix}constant_" + xxhash.xxh3_64_hexdigest(
+            f"{array.dtype}{array.shape}".encode() + array.tobytes()
+        )
         self._constants.setdefault(name, array)
         return name
 
@@ -67,43 +70,68 @@ class GraphBuilder:
         node = OnnxNode(op, tuple(names), tuple(sorted(attributes.items())))
         if node not in self.nodes:
             self._count += 1
-            self.nodes[node] = f"{op}_{self._count}"
+            self.nodes[node] = f"{self._prefix}{op}_{self._count}"
         return self.nodes[node]
 
     def several(self, op: str, *inputs: Operand) -> list[str]:
         """The outputs of a node that has more than one."""
-        return _outputs(op, self(op, *inputs))
+        return _outputs(OnnxNode(op, (), ()), self(op, *inputs))
 
     def if_else(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
         """An If node whose branches each give one float tensor."""
-        return self("If", condition, then_branch=self._branch(then), else_branch=self._branch(otherwise))
+        return self(
+            "If", condition, then_branch=self._branch(lambda: [then()]), else_branch=self._branch(lambda: [otherwise()])
+        )
 
     def per_sample(self, x: str, build: Callable[[str], str]) -> str:
         """A Scan that applies `build` to each sample of `x`, as a batch of one."""
-        body = self._branch(lambda: build("sample"), "sample")
+        body = self._branch(lambda: [build("sample")], "sample")
         return self("Squeeze", self("Scan", self("Unsqueeze", x, [1]), body=body, num_scan_inputs=1), [1])
 
-    def _branch(self, build: Callable[[], str], *inputs: str) -> Branch:
-        outer, self.nodes = self.nodes, {}
-        result = build()
-        inner, self.nodes = self.nodes, outer
-        return Branch(tuple(inner.items()), result, inputs)
+    def scan(
+        self, initial: list[str], sequences: list[str], step: Callable[[list[str], list[str]], list[str]], reverse: bool
+    ) -> list[str]:
+        """A Scan's last states, and then its stacked output. `step` gives both from the states and one entry of each."""
+        state, entries = (
+            [f"{self._prefix}{word}_{n}" for n in range(len(part))]
+            for word, part in (("state", initial), ("entry", sequences))
+        )
+        body = self._branch(lambda: step(state, entries), *state, *entries)
+        directions = {
+            "scan_input_directions": (int(reverse),) * len(sequences),
+            "scan_output_directions": (int(reverse),),
+        }
+        name = self("Scan", *initial, *sequences, body=body, num_scan_inputs=len(sequences), **directions)
+        return _outputs(OnnxNode("Scan", (), (("body", body),)), name)
 
-    def finished(self, outputs: Mapping[str, str]) -> list[Any]:
-        """The NodeProtos that the values of `outputs` need, with its keys as their names. Constants are stored."""
+    def _branch(self, build: Callable[[], list[str]], *inputs: str) -> Branch:
+        outer, self.nodes = self.nodes, {}
+        results = tuple(build())
+        inner, self.nodes = self.nodes, outer
+        return Branch(tuple(inner.items()), results, inputs)
+
+    def flush(self, outputs: Mapping[str, str]) -> list[Any]:
+        """The NodeProtos that the values of `outputs` need, with its keys as their names. Their constants are stored.
+
+        Nodes that are added afterwards start anew.
+        """
         needed = set(outputs.values())
         kept = [(OnnxNode("Identity", (value,), ()), name) for name, value in outputs.items()]
         for node, name in reversed(self.nodes.items()):
-            if not needed.isdisjoint(_outputs(node.op, name)):
+            if not needed.isdisjoint(_outputs(node, name)):
                 kept.append((node, name))
                 needed.update(_operands(node))
-        for name in sorted(needed & self._constants.keys()):
+        for name in sorted(needed & self._constants.keys() - self._stored_constants):
             self._store(name, self._constants[name])
+            self._stored_constants.add(name)
+        self.nodes = {}
         return [_proto(*item) for item in reversed(kept)]
 
 
-def _outputs(op: str, name: str) -> list[str]:
-    return [name, *(f"{name}_{output}" for output in _FURTHER_OUTPUTS.get(op, ()))]
+def _outputs(node: OnnxNode, name: str) -> list[str]:
+    body = dict(node.attributes).get("body")
+    further = range(1, len(body.results)) if body else _FURTHER_OUTPUTS.get(node.op, ())
+    return [name, *(f"{name}_{output}" for output in further)]
 
 
 def _operands(node: OnnxNode) -> Iterator[str]:
@@ -119,9 +147,11 @@ def _proto(node: OnnxNode, name: str) -> Any:
     def attribute(value: Any) -> Any:
         if not isinstance(value, Branch):
             return value
-        *inputs, result = (helper.make_tensor_value_info(end, FLOAT, None) for end in (*value.inputs, value.result))
-        return helper.make_graph([_proto(*item) for item in value.nodes], value.result, inputs, [result])
+        ends = (
+            [helper.make_tensor_value_info(end, FLOAT, None) for end in side] for side in (value.inputs, value.results)
+        )
+        return helper.make_graph([_proto(*item) for item in value.nodes], value.results[0], *ends)
 
     attributes = {key: attribute(value) for key, value in node.attributes}
     domain = "com.microsoft" if node.op in _CONTRIB_OPS else None
-    return helper.make_node(node.op, node.inputs, _outputs(node.op, name), name, domain=domain, **attributes)
+    return helper.make_node(node.op, node.inputs, _outputs(node, name), name, domain=domain, **attributes)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from quantkit.base.errors import import_extra
+from quantkit.checkpoint.onnx_file import onnx_package, varint
 from quantkit.version import __version__
 
 INLINE_BYTES = 2**31 - 2**26  # what a protocol buffer can hold, less room for the nodes
@@ -21,10 +20,6 @@ _GRAPH_TAG = b"\x3a"
 _LENGTH_BYTES = 5
 _MIN_EXTERNAL_BYTES = 4096  # smaller tensors stay inside, where shape inference can read them
 _ALIGNMENT = 65536
-
-
-def onnx_package() -> ModuleType:
-    return import_extra("onnx", "onnx", "ONNX")
 
 
 def is_exported_onnx(path: Path) -> bool:
@@ -47,8 +42,8 @@ class ModelFile:
         tensor = onnx.TensorProto(name=name, data_type=kind, dims=array.shape)
         raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         if self._data is None or len(raw) < _MIN_EXTERNAL_BYTES:
-            head = tensor.SerializeToString() + b"\x4a" + _varint(len(raw))  # raw_data, as the tensor's last field
-            self._file.write(b"\x2a" + _varint(len(head) + len(raw)) + head)  # one of the graph's initializers
+            head = tensor.SerializeToString() + b"\x4a" + varint(len(raw))  # raw_data, as the tensor's last field
+            self._file.write(b"\x2a" + varint(len(head) + len(raw)) + head)  # one of the graph's initializers
             self._file.write(raw)
             return
         self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
@@ -59,7 +54,7 @@ class ModelFile:
         self._data.write(raw)
         self._file.write(onnx.GraphProto(initializer=[tensor]).SerializeToString())
 
-    def finish(self, graph: Any, metadata: Mapping[str, str]) -> None:
+    def finish(self, graph: Any, metadata: Mapping[str, str], opsets: Mapping[str, int] = OPSETS) -> None:
         """`graph` is a GraphProto with all but the initializers."""
         onnx, file = self._onnx, self._file
         if self._data is not None:
@@ -67,14 +62,9 @@ class ModelFile:
         file.write(graph.SerializeToString())
         end = file.tell()
         file.seek(self._start - _LENGTH_BYTES)
-        file.write(_varint(end - self._start, _LENGTH_BYTES))
+        file.write(varint(end - self._start, _LENGTH_BYTES))
         file.seek(end)
-        opsets = [onnx.helper.make_opsetid(*item) for item in OPSETS.items()]
-        model = onnx.ModelProto(ir_version=_IR_VERSION, producer_version=__version__, opset_import=opsets)
+        imports = [onnx.helper.make_opsetid(*item) for item in opsets.items()]
+        model = onnx.ModelProto(ir_version=_IR_VERSION, producer_version=__version__, opset_import=imports)
         onnx.helper.set_model_props(model, dict(metadata))
         file.write(model.SerializeToString())
-
-
-def _varint(value: int, min_bytes: int = 1) -> bytes:
-    count = max(-(-value.bit_length() // 7), min_bytes)
-    return bytes((value >> 7 * index) & 127 | 128 * (index < count - 1) for index in range(count))

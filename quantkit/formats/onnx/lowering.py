@@ -13,7 +13,7 @@ from quantkit.backends import get_backend
 from quantkit.backends.specs import AttentionSpec, ConvSpec, LinearSpec, NormSpec, PoolSpec, TableSpec
 from quantkit.formats.onnx import images, norms, tokens
 from quantkit.formats.onnx.builder import GraphBuilder
-from quantkit.formats.onnx.matmul import Matmul, PerChannelMatmul, matmul_for, quantize_inputs
+from quantkit.formats.onnx.matmul import Matmul, apply_matmul, matmul_for
 from quantkit.formats.onnx.storage import StoredWeight, transformed
 from quantkit.graph import ir
 from quantkit.graph.primitives import PRIMITIVES
@@ -90,12 +90,8 @@ class Lowering:
         return name
 
     def linear(self, node: ir.Node, x: str, layer: _Linear, activation: str | None, residual: str | None) -> str:
-        g, matmul = self.g, layer.matmul
-        inputs = transformed(g, x, layer.plan)
-        if isinstance(matmul, PerChannelMatmul):
-            y = matmul(g, quantize_inputs(g, inputs, layer.plan, [-1]), layer.bias)
-        else:
-            y = matmul(g, inputs, layer.bias)
+        g = self.g
+        y = apply_matmul(g, layer.matmul, x, layer.plan, layer.bias)
         if not layer.gated:
             return self._epilogue(y, activation, residual)
         (half,) = _static(node.output.shape[1:])

@@ -11,7 +11,7 @@ import numpy as np
 
 from quantkit.formats.constraints import ONNX_BLOCKS
 from quantkit.formats.onnx.builder import FLOAT, INT32, UINT8, GraphBuilder, Operand
-from quantkit.formats.onnx.storage import StoredWeight
+from quantkit.formats.onnx.storage import StoredWeight, transformed
 from quantkit.quant import InputPlan, QTensor
 from quantkit.quant.headroom import has_headroom
 from quantkit.quant.matrices import Weight
@@ -160,3 +160,11 @@ def matmul_for(g: GraphBuilder, path: str, weight: Weight, plan: InputPlan) -> M
         if plan.activations != "float":
             return PerChannelMatmul.of(g, path, weight, plan)
     return FloatMatmul(StoredWeight.of(g, path, weight.transpose()))
+
+
+def apply_matmul(g: GraphBuilder, matmul: Matmul, x: str, plan: InputPlan, bias: str) -> str:
+    """A linear layer on rows `x`, with its input transformed and quantized as `plan` says."""
+    inputs = transformed(g, x, plan)
+    if isinstance(matmul, PerChannelMatmul):
+        return matmul(g, quantize_inputs(g, inputs, plan, [-1]), bias)
+    return matmul(g, inputs, bias)

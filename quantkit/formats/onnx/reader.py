@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from quantkit.architectures import Architecture
-from quantkit.base.documents import LFS_POINTER
-from quantkit.base.errors import InputError, import_extra, warn
-from quantkit.checkpoint.sidecars import inside
+from quantkit.architectures.imported.model import ImportedModel
+from quantkit.architectures.imported.runtime import new_session, runtime_package
+from quantkit.base.errors import warn
+from quantkit.checkpoint.onnx_file import data_file, load_without_data, onnx_package, subgraphs, tensors_in
 from quantkit.formats.folder import SOURCE_KEY
 from quantkit.formats.foreign import ForeignModel
 from quantkit.formats.onnx import files
 from quantkit.formats.onnx.builder import BOOL, GraphBuilder
 from quantkit.formats.onnx.matmul import sums_are_exact
-from quantkit.formats.onnx.runner import OnnxRunner, as_input_error, new_session
+from quantkit.formats.onnx.runner import ImportedRunner, OnnxRunner
 
 _MATMULS = ("MatMul", "Gemm", "Conv", "Attention")  # and every operator with one of these in its name
 
 
 def open_onnx(path: Path, name: str, original: Architecture, threads: int) -> ForeignModel:
-    runtime = import_extra("onnxruntime", "onnx", "An ONNX file")
+    runtime = runtime_package()
     operators, nbytes, signed, source_hash = _summarize(path)
-    runner = OnnxRunner(path, original, threads)
+    runner = (ImportedRunner if isinstance(original, ImportedModel) else OnnxRunner)(path, original, threads)
     runner.session()
     if signed and source_hash is None and not _sums_are_exact():
         warn(
@@ -40,37 +40,15 @@ def open_onnx(path: Path, name: str, original: Architecture, threads: int) -> Fo
 
 def _summarize(path: Path) -> tuple[Counter[str], int, bool, str | None]:
     """A file's matmul counts, its size with external data, whether it has int8 weights, and its source hash."""
-    onnx = files.onnx_package()
-    with path.open("rb") as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise InputError(f"{path}: a Git LFS pointer, not the model. Run `git lfs pull`.")
-    if path.stat().st_size >= 2**31:
-        raise InputError(f"{path}: larger than the 2 GB that an ONNX file can be.")
-    with as_input_error(path, "not a whole ONNX model"):
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    tensors = list(_initializers(model.graph))
-    places = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
-    beside = [inside(path.parent, place, path) for place in sorted(places)]
-    if absent := [file.name for file in beside if not file.is_file()]:
-        raise InputError(f"{path}: its weights are in {absent[0]}, which is not beside it.")
+    onnx, model = onnx_package(), load_without_data(path)
+    tensors = list(tensors_in(model.graph))
+    holders = {path, *(data_file(path, tensor) for tensor in tensors if tensor.external_data)}
     counts = _count_operators(model.graph)
     signed = counts.keys() - {*_MATMULS, "MatMulNBits"} and any(
         tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) > 1 for tensor in tensors
     )
     source_hash = next((entry.value for entry in model.metadata_props if entry.key == SOURCE_KEY), None)
-    return counts, sum(file.stat().st_size for file in (path, *beside)), bool(signed), source_hash
-
-
-def _subgraphs(node: Any) -> list[Any]:
-    """The branches of an If, or the body of a Scan, a Loop or any other operator that has one."""
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def _initializers(graph: Any) -> Iterator[Any]:
-    yield from graph.initializer
-    for node in graph.node:
-        for subgraph in _subgraphs(node):
-            yield from _initializers(subgraph)
+    return counts, sum(file.stat().st_size for file in holders), bool(signed), source_hash
 
 
 def _count_operators(graph: Any) -> Counter[str]:
@@ -79,7 +57,7 @@ def _count_operators(graph: Any) -> Counter[str]:
     for node in graph.node:
         if node.op_type == "QuantizeLinear" or any(part in node.op_type for part in _MATMULS):
             counts[node.op_type] += 1
-        inner = [_count_operators(subgraph) for subgraph in _subgraphs(node)]
+        inner = [_count_operators(subgraph) for subgraph in subgraphs(node)]
         if node.op_type == "If":  # only one branch runs
             inner = sorted(inner, key=lambda branch: -branch.total())[:1]
         for part in inner:
@@ -88,13 +66,13 @@ def _count_operators(graph: Any) -> Counter[str]:
 
 
 def _sums_are_exact() -> bool:
-    onnx = files.onnx_package()
+    onnx = onnx_package()
     tensors: dict[str, np.ndarray] = {}
     g = GraphBuilder(tensors.__setitem__)
-    nodes = g.finished({"exact": sums_are_exact(g)})
+    nodes = g.flush({"exact": sums_are_exact(g)})
     constants = [onnx.numpy_helper.from_array(array, name) for name, array in tensors.items()]
     graph = onnx.helper.make_graph(
         nodes, "probe", [], [onnx.helper.make_tensor_value_info("exact", BOOL, [])], constants
     )
     model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", files.OPSETS[""])])
-    return bool(new_session(model.SerializeToString(), 1).run(None, {})[0])
+    return bool(new_session(model.SerializeToString()).run(None, {})[0])

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,33 +11,15 @@ import numpy as np
 
 from quantkit.architectures import Architecture
 from quantkit.architectures.heads import TaskHead
-from quantkit.backends import Backend, Tensor
-from quantkit.base.errors import InputError, brief, import_extra
+from quantkit.architectures.imported.model import ImportedModel
+from quantkit.architectures.imported.runtime import new_session
+from quantkit.backends import Backend, Tensor, on_backend
+from quantkit.base.errors import InputError, as_input_error, brief
 from quantkit.data import Inputs
 
 _TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 _OUTPUTS = {"embeddings": ("embeddings", "sentence_embedding", "last_hidden_state", "token_embeddings")}
 _PAST = "past_key_values"
-
-
-@contextlib.contextmanager
-def as_input_error(path: Path, fault: str) -> Iterator[None]:
-    """Report any exception as a fault of the file, since ONNX Runtime's errors have no common base class."""
-    try:
-        yield
-    except (MemoryError, InputError):
-        raise
-    except Exception as error:
-        raise InputError(f"{path}: {fault} ({' '.join(str(error).split())[-300:]}).") from error
-
-
-def new_session(model: Path | bytes, threads: int) -> Any:
-    runtime = import_extra("onnxruntime", "onnx", "An ONNX file")
-    runtime.disable_telemetry_events()
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the float model runs in between
-    return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 @dataclass(eq=False)
@@ -57,7 +38,7 @@ class OnnxRunner:
     def session(self) -> Any:
         if self._session is None:
             with as_input_error(self.path, "ONNX Runtime cannot load it"):
-                self._session = new_session(self.path, self.threads)
+                self._session = new_session(self.path, self.threads, arena=True)
         return self._session
 
     def outputs(self, ops: Backend, batches: Sequence[Inputs], advance: Callable[[float], None]) -> list[Tensor]:
@@ -131,6 +112,40 @@ class OnnxRunner:
 
     def _mismatch(self, fault: str) -> InputError:
         return InputError(f"{self.path}: not an export of this float model, as {fault}. Check --against.")
+
+
+class ImportedRunner(OnnxRunner):
+    """Runs an ONNX file that has the inputs and outputs of an imported float model's own graph."""
+
+    original: ImportedModel
+
+    def outputs(self, ops: Backend, batches: Sequence[Inputs], advance: Callable[[float], None]) -> list[Tensor]:
+        results = []
+        for inputs in batches:
+            batch = self.original.prepare(ops, inputs)
+            values = tuple(on_backend(ops, value) for value in self._run_graph(batch.values))
+            results.append(self.original.task_outputs(ops, batch, values))
+        return results
+
+    def run(self, inputs: Inputs) -> np.ndarray:
+        return self._run_graph(self.original.interface.feed(inputs))[0]
+
+    def _run_graph(self, feed: Inputs) -> list[np.ndarray]:
+        session = self.session()
+        inputs = self._matched("takes", list(feed), [each.name for each in session.get_inputs()])
+        if len(inputs) != len(session.get_inputs()):
+            raise self._mismatch(f"it takes more inputs than {brief(list(feed))}")
+        outputs = self._matched("gives", self.original.interface.outputs, [each.name for each in session.get_outputs()])
+        with as_input_error(self.path, "ONNX Runtime cannot run it"):
+            return list(session.run(outputs, dict(zip(inputs, feed.values(), strict=True))))
+
+    def _matched(self, verb: str, wanted: Sequence[str], found: Sequence[str]) -> Sequence[str]:
+        """The file's names for these inputs or outputs. A single one may have any name."""
+        if len(wanted) == len(found) == 1:
+            return found
+        if not set(wanted) <= set(found):
+            raise self._mismatch(f"it {verb} {brief(list(found))}, and not {brief(list(wanted))}")
+        return wanted
 
 
 def _sample(inputs: Inputs, index: int) -> Inputs:

@@ -14,16 +14,19 @@ from quantkit import nn
 from quantkit.architectures import Architecture
 from quantkit.architectures.batch import Batch
 from quantkit.architectures.build import LoadedModel
+from quantkit.architectures.imported.onnx_graph import OnnxGraph, parse_graph
 from quantkit.architectures.tracing import InputSignature, graph_of
 from quantkit.architectures.traits import Traits
 from quantkit.backends import Backend, get_backend
 from quantkit.base import progress
 from quantkit.base.errors import InputError, warn
+from quantkit.checkpoint.onnx_file import WEIGHTS_KEY, onnx_package
 from quantkit.checkpoint.sidecars import copy_sidecars
 from quantkit.data import DataOptions, Inputs, open_samples
 from quantkit.formats.folder import SOURCE_KEY, source_hash
 from quantkit.formats.onnx import files
 from quantkit.formats.onnx.builder import BOOL, FLOAT, INT64, GraphBuilder
+from quantkit.formats.onnx.imported import imported_graph_proto
 from quantkit.formats.onnx.lowering import BATCH_DEPENDENT, Lowering
 from quantkit.formats.onnx.tokens import PaddedSequences
 from quantkit.graph import passes
@@ -47,7 +50,7 @@ class OnnxExport:
     """An ONNX export, to a `single_file` or to a folder. `data` gives the input shape of a model that takes arrays."""
 
     def __init__(self, loaded: LoadedModel, single_file: bool, data: str | Path | None = None) -> None:
-        self._helper = files.onnx_package().helper
+        self._helper = onnx_package().helper
         self._loaded, self._single_file, network = loaded, single_file, loaded.network
         self._layers = [module for module in network.modules() if isinstance(module, nn.Weighted)]
         # Scales may widen to float32 on the way.
@@ -60,7 +63,12 @@ class OnnxExport:
                 "model. `quantkit quantize --target onnx` makes a model that it runs fast."
             )
         self._shape: tuple[int, ...] | None = None
-        if network.traits.inputs[0] != "input_ids":
+        self._imported: OnnxGraph | None = None
+        if (graph := loaded.checkpoint.graph) is not None:
+            self._imported = parse_graph(graph, loaded.checkpoint.location.weights).at_opset(files.OPSETS[""])
+            if data is not None:
+                progress.note("--data is not read, as this model's graph gives the shapes of its inputs.")
+        elif network.traits.inputs[0] != "input_ids":
             with progress.listening(None):
                 sample = next(iter(open_samples(loaded.folder, network.traits, DataOptions(data, limit=1))))
             self._shape = sample.inputs[network.traits.inputs[0]].shape
@@ -75,8 +83,16 @@ class OnnxExport:
             data = stack.enter_context(place.with_name(f"{MODEL_NAME}_data").open("wb")) if self._large else None
             model = files.ModelFile(file, data)
             advance = stack.enter_context(progress.track("Exporting", weights))
-            lowering = Lowering(GraphBuilder(model.add), advance, _is_convolutional(self._loaded.network))
-            model.finish(self._graph_proto(lowering), {SOURCE_KEY: source_hash(self._loaded.checkpoint)})
+            checkpoint, metadata = self._loaded.checkpoint, {SOURCE_KEY: source_hash(self._loaded.checkpoint)}
+            if (graph := self._imported) is None:
+                lowering = Lowering(GraphBuilder(model.add), advance, _is_convolutional(self._loaded.network))
+                model.finish(self._graph_proto(lowering), metadata)
+                return
+            own = {entry.key: entry.value for entry in graph.model.metadata_props if entry.key != WEIGHTS_KEY}
+            opsets = files.OPSETS | {
+                each.domain.removesuffix("ai.onnx"): each.version for each in graph.model.opset_import
+            }
+            model.finish(imported_graph_proto(graph, checkpoint, model.add, advance), own | metadata, opsets)
 
     def _graph_proto(self, lowering: Lowering) -> Any:
         network, shape = self._loaded.network, self._shape
@@ -88,7 +104,7 @@ class OnnxExport:
         else:
             axes = (shape[0], "height", "width") if _takes_any_image_size(network, shape) else shape
             inputs = [describe(traits.inputs[0], FLOAT, ("batch", *axes))]
-        nodes = lowering.g.finished({name: output.value for name, output in results.items()})
+        nodes = lowering.g.flush({name: output.value for name, output in results.items()})
         outputs = [describe(name, FLOAT, output.axes) for name, output in results.items()]
         return self._helper.make_graph(nodes, "model", inputs, outputs)
 
