@@ -94,7 +94,7 @@ def float_difference(case: Case, pair: ModelPair) -> float:
         tensors = {name: torch.tensor(array) for name, array in feed.items()}
         with torch.no_grad():
             theirs = case.module(*tensors.values()) if len(tensors) == 1 else case.module(**tensors)
-        ours = model(**feed)
+        ours = model(*feed.values()) if len(feed) == 1 else model(**feed)
         if model.task == "embeddings":
             theirs = theirs.last_hidden_state.mean(dim=1)
         elif not isinstance(ours, dict) and not torch.is_tensor(theirs):

@@ -13,7 +13,7 @@ from quantkit.cli.app import application
 
 PACKAGES = ("quantkit", "quantkit.nn", "quantkit.architectures")
 METHODS = {
-    "Model": "generate",
+    "Model": "generate encode predict",
     "QTensor": "quantize dequantize to to_bytes from_bytes reshape swapaxes transpose flip take broadcast_to",
     "GroupNorm": "vjp",
     "TransformerEncoder": "from_arrays seeded",
@@ -66,7 +66,7 @@ def test_the_manual_names_every_flag_and_function():
         flag for _, some in flags() for flag in some if f"`{flag}`" not in commands and f"`{flag} " not in commands
     ]
     assert unnamed == []
-    pages = "".join((docs / f"{name}.md").read_text(encoding="utf-8") for name in ("python", "library", "own-model"))
+    pages = "".join((docs / f"{name}.md").read_text(encoding="utf-8") for name in ("python", "library", "nn-models"))
     names = [name for package in PACKAGES for name in importlib.import_module(package).__all__]
     assert [name for name in names if name not in pages] == ["__version__"]
 

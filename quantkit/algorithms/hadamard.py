@@ -21,7 +21,8 @@ class HadamardRotation(Algorithm):
     quantizes_while_writing = True
 
     def applies_to(self, tensor: TensorInfo, settings: Settings) -> bool:
-        if tensor.role == "other" or tensor.groups > 1:
+        # Inputs of one sign have a large mean, which the rotation would gather into an outlier.
+        if tensor.role == "other" or tensor.groups > 1 or tensor.after_relu:
             return False
         return _size(tensor, settings) >= min(_MIN_SIZE, settings.rotation_size)
 

@@ -84,9 +84,21 @@ def load_without_data(path: Path) -> Any:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise InputError(f"{path}: a Git LFS pointer, not the model. Run `git lfs pull`.")
         model = onnx.ModelProto.FromString(_Scanner(file, path).message("model", 0, size))
+        _check_text(model)
     if not model.graph.output:
         raise InputError(f"{path}: not a whole ONNX model, as it has no graph with outputs.")
     return model
+
+
+def _check_text(message: Any) -> None:
+    """A protocol buffer gives a name that is not UTF-8 as bytes, which no later code expects."""
+    for field, value in message.ListFields():
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            for item in [value] if isinstance(value, str | bytes) or hasattr(value, "ListFields") else value:
+                if isinstance(item, bytes):
+                    raise ValueError(f"{brief(item)} is not UTF-8")
+                if not isinstance(item, str):
+                    _check_text(item)
 
 
 def quantized_operator(model: Any) -> str | None:

@@ -43,6 +43,7 @@ class TensorInfo:
     input_axis: int = 1
     groups: int = 1  # of a convolution
     aliases: tuple[str, ...] = ()  # the names of the weights that are tied to it
+    after_relu: bool = False  # whether an imported graph shows that a linear layer's input is never negative
 
     @property
     def has_inputs(self) -> bool:
@@ -53,6 +54,10 @@ class TensorInfo:
     def is_dense(self) -> bool:
         """Whether each output depends on every input channel, unlike in a grouped convolution."""
         return self.has_inputs and self.groups == 1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.shape[1] == 1
 
     def matches(self, pattern: str) -> bool:
         """Whether the glob matches a name, or consecutive dotted parts of it: `down_proj`, `layers.0`, `*.mlp.*`."""

@@ -86,7 +86,12 @@ class Settings:
         # A tensor of the role "other" keeps this setting, as --config may later make it run as a layer.
         if self.activations == "float" or tensor.role == "embedding" or not scheme.format.has_kernel:
             return InputPlan("float")
-        return InputPlan("dynamic", affine=self.affine_activations and scheme.granularity != "block")
+        if (
+            tensor.is_depthwise and self.activations == "dynamic"
+        ):  # its kernels sum in float, so int8 would gain nothing
+            return InputPlan("float")
+        affine = self.affine_activations or tensor.after_relu  # a symmetric range would leave half the values unused
+        return InputPlan("dynamic", affine=affine and scheme.granularity != "block")
 
 
 SETTING_KEYS = tuple(item.name for item in fields(Settings) if item.name != "scale_format")

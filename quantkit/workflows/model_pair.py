@@ -73,9 +73,12 @@ def open_pair(
     original = original.with_folder(quantized.location.folder).with_graph(quantized.graph)
     loading.note_if_unused(quantized)
     loaded = build(quantized, loading.architecture)
+    float_model = build(original, loading.architecture)
+    if float_model.architecture is None and str(record.notes.get("why_unknown")).startswith(float_model.why_unknown):
+        float_model = replace(float_model, why_unknown=record.notes["why_unknown"])  # with why it was not traced
     return ModelPair(
         name=location.name,
-        original=build(original, loading.architecture),
+        original=float_model,
         content_hash=content_hash,
         folder=loaded.folder,
         nbytes=quantized.nbytes,

@@ -74,8 +74,8 @@ def quantize(
     chosen = choose_settings(loaded, resolved)
     needs_data = (statistics_for(loaded.tensors[name], settings) for name, settings in chosen.items())
     has_data, traits = data is not None and data.data is not None, loaded.architecture and loaded.architecture.traits
-    checks_heads = bool(traits and traits.outputs and (has_data or not traits.takes_raw_tensors))
-    if has_data and not any(needs_data) and not checks_heads:
+    checks_sensitivity = bool(traits and traits.outputs and (has_data or not traits.takes_raw_tensors))
+    if has_data and not any(needs_data) and not checks_sensitivity:
         warn("This recipe needs no data, so --data is not read. --preset fast and --preset accurate use it.")
     # Round-to-nearest tensors are quantized in chunks as they are written. GGUF is the exception, since the writer
     # falls back to f32 for scales that overflow f16.
@@ -84,7 +84,7 @@ def quantize(
         if (
             quantizes_while_writing(tensor := loaded.tensors[name], settings)
             and resolved.target != "gguf"
-            and not checks_heads
+            and not checks_sensitivity
         ):
             scheme, plan = settings.scheme_for(tensor), initial_plan(tensor, settings)
             outputs[name] = OutputTensor(loaded.checkpoint.tensors[name], scheme, tensor.input_axis, plan)
@@ -99,10 +99,10 @@ def quantize(
             data = data or calibration.DataOptions()
             calibrated, calibration_notes = calibration.calibrate(loaded, remaining, data, context)
             outputs, notes = outputs | calibrated, notes | calibration_notes
-            if checks_heads:
-                from quantkit.workflows.sensitive_layers import keep_sensitive_heads_float
+            if checks_sensitivity:
+                from quantkit.workflows.sensitive_layers import keep_sensitive_layers_float
 
-                outputs, resolved = keep_sensitive_heads_float(loaded, resolved, outputs, data, context)
+                outputs, resolved = keep_sensitive_layers_float(loaded, resolved, outputs, data, context)
                 notes |= calibration.options_note(data, folder.resolve().parent)
         writers = execution.executor or Threads(writer_threads)
         save_quantized(loaded, path, outputs, resolved.to_dict(), notes, writers, force=force)
@@ -110,7 +110,9 @@ def quantize(
 
 
 def tracing_notes(loaded: LoadedModel, architecture: object) -> dict[str, Any]:
-    """The --architecture that a graph was traced from, which suggested commands repeat. It is never imported."""
+    """Why a model has no graph, for `eval` to repeat; or its --architecture, for suggested commands. It is never run."""
+    if loaded.architecture is None:
+        return {"why_unknown": loaded.why_unknown}
     return {"architecture": architecture} if loaded.checkpoint.graph and isinstance(architecture, str) else {}
 
 

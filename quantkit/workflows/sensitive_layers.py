@@ -1,4 +1,4 @@
-"""Keeping an imported model's most sensitive output layers in float, such as those that regress a detector's boxes."""
+"""Keeping an imported model's small and sensitive layers in float, such as a detector's stem or its box head."""
 
 from __future__ import annotations
 
@@ -21,27 +21,28 @@ from quantkit.quant.recipe import Recipe, Rule, pattern_for, pattern_matches
 from quantkit.workflows import calibration
 
 _MAX_DEPTH = 3  # a head's layers have fewer than this many others between them and an output
-_MAX_CANDIDATES = 24
+_MAX_HEADS, _MAX_SMALLEST = 24, 12  # to measure; a head costs little, and another layer up to a forward pass
 _MAX_FLOAT_SHARE = 0.02  # of the quantized weights
 _MIN_ERROR_SHARE = 0.1  # of the whole model's error
 _BATCHES = 2
 
 
-def keep_sensitive_heads_float(
+def keep_sensitive_layers_float(
     loaded: LoadedModel,
     recipe: Recipe,
     outputs: Mapping[str, OutputTensor],
     options: DataOptions,
     context: CalibrationContext,
 ) -> tuple[dict[str, OutputTensor], Recipe]:
-    """The tensors to write, without the small head layers that cause much of the error; and the recipe that says so."""
+    """The tensors to write, without the small layers that cause much of the error; and the recipe that says so."""
     tensors, network = loaded.tensors, loaded.network
     sizes = {name: math.prod(tensors[name].shape) for name in outputs if name in tensors}
     room, depths = _MAX_FLOAT_SHARE * sum(sizes.values()), _depths(loaded)
     named = [pattern for rule in recipe.rules for pattern in rule.match]  # the user has decided on these
-    candidates = [name for name in depths if depths[name] < _MAX_DEPTH and sizes.get(name, math.inf) <= room]
-    candidates = [name for name in candidates if not any(pattern_matches(each, tensors[name]) for each in named)]
-    if not (candidates := sorted(candidates, key=depths.__getitem__)[:_MAX_CANDIDATES]):
+    small = [name for name in sorted(sizes, key=sizes.__getitem__) if name in depths and sizes[name] <= room]
+    small = [name for name in small if not any(pattern_matches(each, tensors[name]) for each in named)]
+    heads = sorted((name for name in small if depths[name] < _MAX_DEPTH), key=depths.__getitem__)
+    if not (candidates := list(dict.fromkeys([*heads[:_MAX_HEADS], *small[:_MAX_SMALLEST]]))):
         return dict(outputs), recipe
     with muting_warnings(), progress.listening(None):
         store = calibration.read_samples(loaded, options, context, _BATCHES / sample_store.OVERSAMPLING)
@@ -57,7 +58,7 @@ def keep_sensitive_heads_float(
     if not kept:
         return dict(outputs), recipe
     progress.note(
-        f"Keeping {counted(len(kept), 'small output layer')} in float, as each alone gave over "
+        f"Keeping {counted(len(kept), 'small layer')} in float, as each alone gave over "
         f"{_MIN_ERROR_SHARE:.0%} of the error: {', '.join(map(brief, kept))}."
     )
     rule = Rule({"float": True}, tuple(pattern_for(name, tensors.values()) for name in kept))

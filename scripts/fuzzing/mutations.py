@@ -136,6 +136,55 @@ def of_safetensors(data: bytes, random: Random) -> bytes:
     return of_bytes(data, random)
 
 
+def of_onnx(data: bytes, random: Random) -> bytes:
+    """A node, a tensor or a declared type changes, or else some bytes do."""
+    import onnx
+
+    with contextlib.suppress(Exception):  # An earlier mutation may have left it no model, or nothing to choose from.
+        if random.random() < 0.85:
+            model = onnx.ModelProto.FromString(data)
+            _change_graph(model, random)
+            return bytes(model.SerializeToString())
+    return of_bytes(data, random)
+
+
+def _change_graph(model: Any, random: Random) -> None:
+    import onnx
+
+    graph, number = model.graph, random.choice((0, 1, 1, 2, 2, 3, 4, 7, -1, -2, 64, 2**31, -(2**40)))
+    node, other, tensor = random.choice(graph.node), random.choice(graph.node), random.choice(graph.initializer)
+    end = random.choice([*graph.input, *graph.output])
+    value = random.choice([*other.output, *other.input, tensor.name, end.name, ""])
+    schema = onnx.defs.get_schema(node.op_type)
+    changes: list[Callable[[], object]] = [
+        lambda: setattr(node, "op_type", other.op_type),
+        lambda: node.input.__setitem__(random.randrange(len(node.input)), value),
+        lambda: node.input.append(value),
+        lambda: node.input.pop(),
+        lambda: node.output.__setitem__(random.randrange(len(node.output)), value),
+        lambda: node.attribute.pop(random.randrange(len(node.attribute))),
+        lambda: node.attribute.append(random.choice(other.attribute)),
+        lambda: node.attribute.append(onnx.helper.make_attribute(random.choice([*schema.attributes]), number)),
+        lambda: setattr(random.choice(node.attribute), "i", number),
+        lambda: (sizes := random.choice(node.attribute).ints).__setitem__(random.randrange(len(sizes)), number),
+        lambda: random.choice(node.attribute).ints.append(number),
+        lambda: graph.node.remove(node),
+        lambda: random.shuffle(tensor.dims),
+        lambda: tensor.dims.__setitem__(random.randrange(len(tensor.dims)), number),
+        lambda: tensor.dims.insert(random.randint(0, len(tensor.dims)), 1),
+        lambda: setattr(tensor, "data_type", random.randrange(18)),
+        lambda: setattr(tensor, "raw_data", random.randbytes(len(tensor.raw_data))),
+        lambda: tensor.external_data.add(key=random.choice(("location", "offset", "length")), value=str(number)),
+        lambda: setattr(end, "name", value),
+        lambda: graph.output.add(name=value),
+        lambda: setattr(end.type.tensor_type, "elem_type", random.randrange(18)),
+        lambda: end.type.tensor_type.ClearField("shape"),
+        lambda: setattr(random.choice(end.type.tensor_type.shape.dim), "dim_value", number),
+        lambda: setattr(model.opset_import[0], "version", random.randrange(30)),
+    ]
+    random.choice(changes)()
+
+
 def of_qtensor(data: bytes, random: Random) -> bytes:
     body, end = data[:-8], 8 + int.from_bytes(data[6:8], "little")
     if random.random() < 0.6:

@@ -25,7 +25,7 @@ from quantkit.evaluation.intervals import Estimate
 from quantkit.formats.gguf.container import read_container
 from quantkit.quant.recipe import resolve_recipe
 from quantkit.workflows.jobs import read_jobs
-from support import tiny, tiny_tokenizers
+from support import onnx_graphs, tiny, tiny_tokenizers
 
 _SMALL = {"num_hidden_layers": 1}
 _CLASSIFIER = Traits("text-classification", vocabulary=320, max_tokens=128, labels=("negative", "positive"))
@@ -118,6 +118,18 @@ def gguf(folder: Path) -> Target:
     model = quantkit.quantize(tiny.write_model("llama", folder / "float", **_SMALL), folder / "int8", threads=1)
     quantkit.export_model(model, format="gguf", output=folder / "a.gguf")
     return Target(_existing(folder / "a.gguf"), read_container, mutations.of_bytes)
+
+
+def onnx(folder: Path) -> Target:
+    """A float graph is imported, run, quantized and exported."""
+    files = [make(folder / f"{kind}.onnx") for kind, make in onnx_graphs.MODELS.items()]
+
+    def run(path: Path) -> None:
+        small = quantkit.quantize(path, folder / "small.safetensors", force=True, threads=1)
+        quantkit.load(small, threads=1)(**onnx_graphs.samples(path.stem, 2))
+        quantkit.export_model(small, format="onnx", output=folder / "export.onnx", force=True, threads=1)
+
+    return Target(_existing(*files), run, mutations.of_onnx)
 
 
 def recipe(folder: Path) -> Target:
@@ -238,7 +250,7 @@ def arrays(folder: Path) -> Target:
 TARGETS = {
     make.__name__: make
     for make in (
-        *(quantized, safetensors, config, qtensor, gguf, recipe, job, requirement, baseline),
+        *(quantized, safetensors, config, qtensor, gguf, onnx, recipe, job, requirement, baseline),
         *(table, arrow, labels, preprocessing, image, audio, arrays),
     )
 }

@@ -1,4 +1,4 @@
-"""`--architecture`. The examples of docs/own-model.md are run as they are written."""
+"""`--architecture`. The examples of docs/nn-models.md are run as they are written."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from support import tiny, tiny_tokenizers
 from support.files import write_tensors
 from support.tiny_plan import Plan
 
-PAGE = (Path(__file__).parents[2] / "docs" / "own-model.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "nn-models.md").read_text(encoding="utf-8")
 NET, CHECK, CLASSIFIER = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 NET_COMMANDS, CLASSIFIER_COMMANDS = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
 

@@ -153,8 +153,18 @@ def test_weights_in_a_subfolder_are_named_and_can_be_given(hub, cli, path):
 
 
 @pytest.mark.parametrize(
-    ("file", "words"), [("onnx/model.onnx", "ONNX"), ("q8.gguf", "GGUF"), ("pytorch_model.bin", "pickles")]
+    ("file", "words"),
+    [("onnx/decoder.onnx", "org/name/onnx/decoder.onnx"), ("q8.gguf", "GGUF"), ("pytorch_model.bin", "pickles")],
 )
 def test_a_repository_of_another_format_is_named(hub, cli, file, words):
     hub.files[file] = hub.files.pop("model.safetensors")
     cli("quantize", "org/name").refused(words)
+
+
+@pytest.mark.parametrize("name", ["org/name", "org/name/onnx/model.onnx"])
+def test_a_float_onnx_file_is_fetched_with_its_data_and_config(hub, name):
+    del hub.files["model.safetensors"]
+    hub.files |= {"onnx/model.onnx": b"a", "onnx/model.onnx_data": b"b", "onnx/model_quantized.onnx": b"c"}
+    location = locate(name)
+    assert sorted(file.name for file in location.weights.parent.iterdir()) == ["model.onnx", "model.onnx_data"]
+    assert (location.folder, location.name, location.revision) == (location.weights.parents[1], "name", COMMIT)

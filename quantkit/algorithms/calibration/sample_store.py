@@ -20,6 +20,7 @@ from quantkit.data.samples import is_text
 BATCH_TOKENS = 1024
 BATCH_VALUES = 610_000  # of pixels or audio: four images of 224 x 224
 _MIN_BATCH_FRACTION = 1 / 64  # however small the sample
+_MAX_IMAGE_FRACTION = 0.6  # however large the image: it still runs alone, and one never stands for all the data
 OVERSAMPLING = 8  # read this many times the data needed and sample from it, as a file's start is often uniform
 
 
@@ -82,6 +83,7 @@ def _store(sample: Sample, file: Path, max_batch: int | None) -> StoredSample:
         batch_fraction = sum(inputs["input_ids"].size for inputs in sample_inputs(sample)) / BATCH_TOKENS
     else:
         batch_fraction = sum(array.size for array in arrays) / BATCH_VALUES
+        batch_fraction = min(batch_fraction, _MAX_IMAGE_FRACTION) if "pixel_values" in sample.inputs else batch_fraction
     return StoredSample(
         digest,
         file,

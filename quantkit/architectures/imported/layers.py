@@ -23,6 +23,10 @@ from quantkit.quant.roles import TensorInfo
 
 # A narrow, small table is a bias such as Swin's for relative positions, which is not worth an error.
 _MIN_EMBEDDING_WIDTH, _MIN_NARROW_EMBEDDING = 32, 1 << 16
+_KEEPING_SIGN = (
+    "Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "MaxPool", "AveragePool",
+    "GlobalAveragePool", "ReduceMean",
+)  # fmt: skip
 
 
 class _TransposedConvolution(Step):
@@ -51,12 +55,27 @@ def quantizable_tensors(program: Program) -> dict[str, TensorInfo]:
     aliases: dict[str, list[str]] = defaultdict(list)
     for name, stored in names.items():
         aliases[stored] += [name] * (name != stored)
+    signed = {
+        layer.path
+        for step in program.steps
+        if not (isinstance(step, Dense) and _follows_relu(program, step.inputs[0]))
+        for layer in step.modules()
+        if isinstance(layer, nn.Weighted)
+    }
     found = {}
     for path, (first, *others) in uses.items():
         forms = {(each.source.shape, each.input_axis, getattr(each, "groups", 1)) for each in (first, *others)}
         if path not in read_as_values and len(forms) == 1:
-            found[path] = TensorInfo(path, _role([first, *others]), *forms.pop(), tuple(aliases[path]))
+            found[path] = TensorInfo(
+                path, _role([first, *others]), *forms.pop(), tuple(aliases[path]), path not in signed
+            )
     return found
+
+
+def _follows_relu(program: Program, name: str) -> bool:
+    while node := program.operator(name, *_KEEPING_SIGN):
+        name = node.input(0)
+    return program.operator(name, "Relu") is not None
 
 
 def _role(layers: Sequence[nn.Weighted]) -> str:
@@ -126,7 +145,8 @@ def _from_gemm(program: Program, node: Operator) -> list[Step] | None:
         return name if factor == 1 else then("Mul", name, program.add_constant(np.array(factor, np.float32)))
 
     x, y = then("Transpose", node.input(0)) if node.get("transA") else node.input(0), program.new_name()
-    if not (matmul := _matmul(program, x, node.input(1), y, bool(node.get("transB")), True)):
+    is_matrix = program.graph.rank(node.input(0)) in (2, None)
+    if not (matmul := _matmul(program, x, node.input(1), y, bool(node.get("transB")), is_matrix)):
         return None
     steps += matmul
     y = scaled(y, node.get("alpha", 1.0))
@@ -242,8 +262,18 @@ def _from_recurrent(program: Program, node: Operator) -> list[Step] | None:
     bias = program.constant(node.input(3))
     if not (parts[0] and parts[1] and recurrent.is_supported(node)) or (node.input(3) and bias is None):
         return None
+    _check_recurrent_shapes(program, node, bias)
     matrices = [[(_linear_on_rows(program, part), part.rows) for part in pair] for pair in zip(*parts, strict=True)]
     return [recurrent.Recurrent(node, matrices, bias)]
+
+
+def _check_recurrent_shapes(program: Program, node: Operator, bias: np.ndarray | None) -> None:
+    of_input, of_hidden = (program.graph.dims(node.input(position)) or () for position in (1, 2))
+    size, directions = node.get("hidden_size", of_hidden[-1]), 1 + (node.get("direction") == "bidirectional")
+    rows = recurrent.GATES[node.op] * size
+    fits = of_input[:-1] == (directions, rows) and of_hidden == (directions, rows, size)
+    if not fits or (bias is not None and bias.shape != (directions, 2 * rows)):
+        raise InputError(f"{program.graph.where}: the weights of its {node.op} node have shapes that do not fit it.")
 
 
 _CONVERSIONS = {
@@ -281,11 +311,11 @@ def _batch_norm(program: Program, node: Operator, step: _Foldable) -> _Affine | 
     if node.op != "BatchNormalization" or len(node.outputs) > 1 or node.get("training_mode"):
         return None
     parts = [program.constant(name) for name in node.inputs[1:]]
-    vectors = [part.astype(np.float64) for part in parts if part is not None and part.shape == (_channels(step),)]
+    vectors = [part for part in parts if part is not None and part.shape == (_channels(step),)]
     if len(vectors) != 4 or (isinstance(step, Dense) and not step.is_matrix):
         return None
-    weight, shift, mean, variance = vectors
     with np.errstate(all="ignore"):
+        weight, shift, mean, variance = (vector.astype(np.float64) for vector in vectors)
         gain = weight / np.sqrt(variance + node.get("epsilon", 1e-5))
         return gain, shift - gain * mean
 

@@ -16,7 +16,7 @@ from quantkit.architectures.imported.fusion import use_kernels
 from quantkit.architectures.imported.interface import Interface, read_interface
 from quantkit.architectures.imported.layers import extract_layers, quantizable_tensors
 from quantkit.architectures.imported.onnx_graph import OnnxGraph
-from quantkit.architectures.imported.program import Program
+from quantkit.architectures.imported.program import Operator, Program
 from quantkit.architectures.imported.schedule import Block, schedule
 from quantkit.architectures.imported.steps import Dense
 from quantkit.architectures.pipeline import embedding_head
@@ -125,6 +125,8 @@ def import_graph(
     traits, program.outputs = interface.traits, list(interface.outputs)
     head, pooling = None, None
     last = program.producers.get(program.outputs[0])
+    while isinstance(last, Operator) and last.op == "Identity":
+        last = program.producers.get(last.input(0))
     if (traits.is_causal_lm or traits.is_masked_lm) and isinstance(last, Dense):
         head, program.outputs = last.layer, list(last.inputs)
         if head.path in quantizable:

@@ -14,7 +14,7 @@ from quantkit.checkpoint.onnx_file import onnx_package
 Operand = str | int | float | list[int] | np.ndarray | np.generic
 """A value's name, or a constant. Python's integers are int64, and its floats float32."""
 
-FLOAT, UINT8, INT32, INT64, BOOL = 1, 2, 6, 7, 9  # ONNX's numbers for these types
+FLOAT, UINT8, SIGNED_BYTE, INT32, INT64, BOOL = 1, 2, 3, 6, 7, 9  # ONNX's numbers for these types
 _FURTHER_OUTPUTS = {"DynamicQuantizeLinear": ("scale", "zero_point"), "TopK": ("indices",)}
 _CONTRIB_OPS = ("MatMulNBits", "MatMulIntegerToFloat")
 

@@ -20,7 +20,7 @@ from quantkit.checkpoint import Checkpoint
 from quantkit.checkpoint.onnx_file import onnx_package
 from quantkit.formats.onnx import images
 from quantkit.formats.onnx.builder import FLOAT, INT64, GraphBuilder
-from quantkit.formats.onnx.matmul import Matmul, apply_matmul, matmul_for
+from quantkit.formats.onnx.matmul import Matmul, apply_matmul, matmul_for, tied_embedding
 from quantkit.formats.onnx.storage import StoredWeight, transformed
 
 _PREFIX = "quantkit/"  # keeps new names apart from the graph's own
@@ -32,7 +32,7 @@ def imported_graph_proto(
     """The GraphProto without its initializers, which go to `store`. `graph` must be at the exporter's opset or later."""
     program, onnx = Program(graph, checkpoint.tensors), onnx_package()
     extract_layers(program)
-    lowering, nodes = _Lowering(GraphBuilder(store, _PREFIX), advance), []
+    lowering, nodes = _Lowering(GraphBuilder(store, _PREFIX), advance, program.steps), []
     for step in program.steps:
         if isinstance(step, Operator):
             nodes.append(step.proto)
@@ -45,8 +45,10 @@ def imported_graph_proto(
 
 
 class _Lowering:
-    def __init__(self, g: GraphBuilder, advance: Callable[[float], None]) -> None:
+    def __init__(self, g: GraphBuilder, advance: Callable[[float], None], steps: Sequence[Step]) -> None:
         self.g, self._advance = g, advance
+        matrices = (step.layer for step in steps if isinstance(step, Dense))
+        self._heads = {layer.path: layer for layer in matrices if layer.input_axis == 1 and layer.gain is None}
         self._stored: dict[tuple[Any, ...], Any] = {}  # so that a weight that several layers share is written once
 
     def __call__(self, step: Step) -> list[str]:
@@ -85,7 +87,9 @@ class _Lowering:
 
     def _lookup(self, layer: nn.Embedding, ids: str) -> str:
         g = self.g
-        table = self._once(layer, lambda spec: StoredWeight.of(g, layer.path, spec.weight))
+        head = self._heads.get(layer.path)
+        table = head and tied_embedding(g, self._matmul(head), layer.source)
+        table = table or self._once(layer, lambda spec: StoredWeight.of(g, layer.path, spec.weight))
         rows = transformed(g, table.floats(g, g("Reshape", ids, [-1])), layer.plan, undo=True)
         return g("Reshape", rows, g("Concat", g("Shape", ids), [layer.source.shape[1]], axis=0), allowzero=1)
 

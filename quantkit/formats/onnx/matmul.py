@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.formats.constraints import ONNX_BLOCKS
-from quantkit.formats.onnx.builder import FLOAT, INT32, UINT8, GraphBuilder, Operand
+from quantkit.formats.onnx.builder import FLOAT, INT32, SIGNED_BYTE, UINT8, GraphBuilder, Operand
 from quantkit.formats.onnx.storage import StoredWeight, transformed
 from quantkit.quant import InputPlan, QTensor
 from quantkit.quant.headroom import has_headroom
 from quantkit.quant.matrices import Weight
+from quantkit.quant.number_formats import INT8
 from quantkit.quant.number_formats.integer import Integer
+from quantkit.quant.sources import WeightSource
 
 _TINY = float(np.finfo(np.float32).tiny)
 _MIDDLE = np.uint8(128)
@@ -53,9 +55,9 @@ def quantize_inputs(g: GraphBuilder, x: str, plan: InputPlan, axes: list[int] | 
     scale = g("Max", g("Div", g("Sub", g("Max", high, 0.0), low), 255.0), _TINY)
     inverse, zero = g("Reciprocal", scale), np.uint8(0)
     offset = g("Round", g("Mul", low, inverse))
-    return QuantizedInputs(
-        g("QuantizeLinear", g("Sub", g("Mul", x, inverse), offset), 1.0, zero), zero, scale, False, offset
-    )
+    # Rounding comes first, since an odd offset would send ties the other way. Pixels scaled to [-1, 1] are all ties.
+    codes = g("QuantizeLinear", g("Sub", g("Round", g("Mul", x, inverse)), offset), 1.0, zero)
+    return QuantizedInputs(codes, zero, scale, False, offset)
 
 
 def sums_are_exact(g: GraphBuilder) -> str:
@@ -168,3 +170,18 @@ def apply_matmul(g: GraphBuilder, matmul: Matmul, x: str, plan: InputPlan, bias:
     if isinstance(matmul, PerChannelMatmul):
         return matmul(g, quantize_inputs(g, inputs, plan, [-1]), bias)
     return matmul(g, inputs, bias)
+
+
+def tied_embedding(g: GraphBuilder, head: Matmul, source: WeightSource) -> StoredWeight | None:
+    """An embedding from the initializers of the LM head that it is tied to. None unless those are symmetric int8."""
+    scheme, (rows, width) = source.scheme, source.shape
+    if scheme is None or scheme.format is not INT8 or scheme.affine:
+        return None
+    if isinstance(head, BlockwiseMatmul):
+        unsigned = g("Slice", g("Reshape", head.operands[0], [rows, -1]), [0], [width], [1])
+        codes = g("Cast", g("Sub", g("Cast", unsigned, to=INT32), np.int32(128)), to=SIGNED_BYTE)
+        return StoredWeight(codes, source.shape, head.operands[1], block_shape=(1, scheme.block_size))
+    matrix = head.matrix
+    return StoredWeight(
+        g("Transpose", matrix.codes), source.shape, g("Transpose", matrix.scales), "", matrix.block_shape[::-1]
+    )

@@ -111,7 +111,7 @@ class OnnxExport:
 
 def _runs_slowly(layer: nn.Weighted) -> bool:
     scheme = layer.source.scheme
-    if scheme is None or isinstance(layer, nn.Embedding):
+    if scheme is None or isinstance(layer, nn.Embedding) or getattr(layer, "groups", 1) > 1:
         return False
     return scheme.granularity == "block" or layer.plan.activations == "float"
 
