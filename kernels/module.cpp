@@ -203,7 +203,8 @@ NB_MODULE(_native, module) {
       .def("linear", linear, "x"_a, "matrix"_a, "activation"_a, "residual"_a.none(), without_gil)
       .def("embed", embed, without_gil)
       .def("norm", norm, without_gil)
-      .def("attention", attention, "qkv"_a, "layer"_a, "offsets"_a, "positions"_a, "cache"_a.none(), without_gil)
+      .def("attention", attention, "qkv"_a, "layer"_a, "offsets"_a, "positions"_a, "cache"_a.none(),
+           "key_counts"_a.none(), without_gil)
       .def("pool_tokens", pool_tokens, without_gil)
       .def("activate", activate, without_gil)
       .def("add", add, without_gil)

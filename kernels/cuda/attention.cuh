@@ -21,7 +21,8 @@ struct Attention {
 
 struct Batch {
   const int *offsets, *positions;
-  float* cache;  // [sequences, keys and values, capacity, kv_heads, head_dim], or null
+  const int* key_counts;  // how many of each sequence's first tokens are keys, or null for all
+  float* cache;           // [sequences, keys and values, capacity, kv_heads, head_dim], or null
   int count, capacity;
 
   INLINE int sequence_of(int token) const {
@@ -57,7 +58,8 @@ struct Context {
       keys = batch.cached(layer, sequence, 0, 0, kv_head), values = batch.cached(layer, sequence, 1, 0, kv_head);
       key_stride = layer.kv_heads * layer.head_dim;
     } else {
-      past = 0, key_count = length, key_stride = layer.input_width();
+      key_count = batch.key_counts ? min(max(batch.key_counts[sequence], 1), length) : length;
+      past = 0, key_stride = layer.input_width();
       keys = row + (layer.heads + kv_head) * layer.head_dim, values = keys + layer.kv_heads * layer.head_dim;
     }
   }

@@ -24,6 +24,7 @@ struct Sequence {
   int64_t first_token, tokens;
   int64_t first_key;  // where its first token lies in the KV cache
   int64_t room, room_before;
+  int64_t keys;  // of its first tokens; the others are padding
 };
 
 // A query is one head of one token. Those that share a KV head are counted token by token, and fill groups together.
@@ -46,8 +47,9 @@ class Pass {
         sharing_(layer.heads / layer.kv_heads),
         rope_pairs_(layer.frequencies ? layer.frequencies->size() : 0) {}
 
-  void run(Pool& pool, const std::vector<int64_t>& offsets, const int32_t* positions, const KvCache* cache) {
-    lay_out(offsets, positions, cache);
+  void run(Pool& pool, const std::vector<int64_t>& offsets, const int32_t* positions, const KvCache* cache,
+           const int32_t* key_counts) {
+    lay_out(offsets, positions, cache, key_counts);
     const int64_t tokens = offsets.back();
     compute_cos_sin(pool, tokens, positions);
     const auto short_enough = [](const Sequence& sequence) { return sequence.tokens <= kMostOwnTokens; };
@@ -78,7 +80,8 @@ class Pass {
     });
   }
 
-  void lay_out(const std::vector<int64_t>& offsets, const int32_t* positions, const KvCache* cache) {
+  void lay_out(const std::vector<int64_t>& offsets, const int32_t* positions, const KvCache* cache,
+               const int32_t* key_counts) {
     for (size_t index = 0; index + 1 < offsets.size(); ++index) {
       const int64_t first = offsets[index], tokens = offsets[index + 1] - first, position = positions[first];
       for (int64_t token = 0; token < tokens; ++token) {
@@ -86,7 +89,8 @@ class Pass {
         require(positions[first + token] == position + token, "Positions must be consecutive within a sequence.");
       }
       const int64_t room = round_up(cache ? cache->capacity : tokens, width_);
-      sequences_.push_back({first, tokens, cache ? position : 0, room, total_room_});
+      const int64_t keys = key_counts ? std::clamp<int64_t>(key_counts[index], 1, tokens) : tokens;
+      sequences_.push_back({first, tokens, cache ? position : 0, room, total_room_, keys});
       total_room_ += room;
     }
   }
@@ -228,7 +232,7 @@ class Pass {
       const int64_t own = group.own[row] = sequence.first_key + token;
       group.rows = row + 1;
       group.first_seen[row] = layer_.window ? std::max<int64_t>(0, own - *layer_.window + 1) : 0;
-      group.end_seen[row] = layer_.causal ? own + 1 : sequence.first_key + sequence.tokens;
+      group.end_seen[row] = layer_.causal ? own + 1 : sequence.first_key + sequence.keys;
       if (max_distance >= 0)
         group.bias[row] = layer_.relative_bias->floats() + index * (2 * max_distance + 1) + max_distance;
       kernels_.set_query(group, row, placed(sequence.first_token + token, index, layer_.query_norm, next), dim_, gain);
@@ -297,7 +301,7 @@ KvCache::KvCache(const Engine& engine, const Attention& layer, int64_t sequences
 }
 
 Tensor attention(const Engine& engine, const Tensor& qkv, const Attention& layer, const Tensor& offsets,
-                 const Tensor& positions, const std::optional<KvCache>& cache) {
+                 const Tensor& positions, const std::optional<KvCache>& cache, const OptionalTensor& key_counts) {
   layer.check();
   const FloatKernels* kernels = engine.kernels().floats;
   const int64_t tokens = qkv.expect_rows((layer.heads + 2 * layer.kv_heads) * layer.head_dim).shape[0];
@@ -307,11 +311,17 @@ Tensor attention(const Engine& engine, const Tensor& qkv, const Attention& layer
     require(cache->kv_heads == layer.kv_heads && cache->head_dim == layer.head_dim && cache->lanes == kernels->lanes,
             "This cache was made for another layer or backend.");
   }
+  if (key_counts) {
+    key_counts->expect(Dtype::i32, {count});
+    require(!cache && !layer.causal && !layer.window,
+            "Key counts are for attention with no cache, causal mask or window.");
+  }
   positions.expect(Dtype::i32, {tokens});
   const Tensor y = Tensor::empty({tokens, layer.heads * layer.head_dim});
   engine.submit([=](Pool& pool) {
     Pass(*kernels, layer, qkv.floats(), y.floats())
-        .run(pool, read_offsets(offsets, tokens), positions.ints(), cache ? &*cache : nullptr);
+        .run(pool, read_offsets(offsets, tokens), positions.ints(), cache ? &*cache : nullptr,
+             key_counts ? key_counts->ints() : nullptr);
   });
   return y;
 }

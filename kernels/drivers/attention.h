@@ -31,6 +31,6 @@ struct KvCache {
 };
 
 Tensor attention(const Engine& engine, const Tensor& qkv, const Attention& layer, const Tensor& offsets,
-                 const Tensor& positions, const std::optional<KvCache>& cache);
+                 const Tensor& positions, const std::optional<KvCache>& cache, const OptionalTensor& key_counts);
 
 }  // namespace qk

@@ -40,6 +40,12 @@ def check_shape(x: Tensor | None, shape: tuple[int, ...]) -> None:
         raise InputError(f"Expected a tensor of shape {list(shape)}, not {list(x.shape)}.")
 
 
+def check_key_counts(key_counts: Tensor | None, count: int, is_bidirectional: bool) -> None:
+    check_shape(key_counts, (count,))
+    if key_counts is not None and not is_bidirectional:
+        raise InputError("Key counts are for attention with no cache, causal mask or window.")
+
+
 def check_indices(indices: np.ndarray, size: int, what: str) -> None:
     outside = (indices < 0) | (indices >= size)
     if outside.any():

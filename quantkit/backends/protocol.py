@@ -28,6 +28,9 @@ class Sequences:
     positions: Tensor  # [tokens]; consecutive in a sequence, from 0 unless a KV cache holds earlier tokens
     count: int
     longest: int
+    # [count]; for padded sequences, how many of each one's first tokens are keys, from 1 to all. Only attention that
+    # has no cache, causal mask or window takes it.
+    key_counts: Tensor | None = None
 
     @classmethod
     def of(cls, ops: Backend, lengths: Sequence[int], starts: Sequence[int] | None = None) -> Sequences:

@@ -53,9 +53,9 @@ class _HubRepository:
         if modules := [glob.escape(place.relative_to(folder).as_posix()) for place in sidecars.module_folders(folder)]:
             pinned._fetch([f"{module}/{name}" for module in modules for name in sidecars.MODULE_FILES])
         if weights and not file and not any(folder.glob("*.safetensors")):
-            pinned._fetch(_ANY_WEIGHTS, ignored=["*/*"])
+            pinned._fetch([*_ESSENTIAL, *_ANY_WEIGHTS], ignored=["*/*"])
         if weights and not file and not any(folder.glob("*.safetensors")):
-            pinned._fetch([pattern for name in USUAL_ONNX for pattern in _with_external_data(name)])
+            pinned._fetch([*_ESSENTIAL, *(pattern for name in USUAL_ONNX for pattern in _with_external_data(name))])
         if weights and not sidecars.matching(folder, [file] if file else ["*.safetensors", *USUAL_ONNX]):
             raise InputError(f"{self.repository}/{self.prefix}{file}".rstrip("/") + f": {self._why_no_weights(file)}")
         return folder / file

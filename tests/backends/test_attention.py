@@ -141,3 +141,18 @@ def test_bad_shapes_and_positions_are_refused(ops):
     ]:
         with pytest.raises(InputError):
             run(ops, "attention", *arguments)
+
+
+@pytest.mark.parametrize("name", ["encoder", "odd_head", "wide_head"])
+@pytest.mark.parametrize(("length", "counts"), [(5, [1, 5, 3]), (150, [150, 1, 64, 97])])
+def test_padding_is_no_key_to_any_query(ops, name, length, counts):
+    spec = SPECS[name]
+    qkv = normal(length * len(counts), spec.input_width)
+    sequences = replace(Sequences.of(ops, [length] * len(counts)), key_counts=ops.upload(np.array(counts)))
+    actual = run(ops, "attention", qkv, ops.pack_attention(spec), sequences)
+    q, k, v = qkv.astype(np.float64).reshape(len(counts), length, 3, spec.heads, -1).transpose(2, 0, 3, 1, 4)
+    weights = np.exp(q @ k.swapaxes(2, 3) * spec.scale) * (np.arange(length) < np.array(counts)[:, None, None, None])
+    expected = (weights / weights.sum(axis=3, keepdims=True) @ v).swapaxes(1, 2).reshape(actual.shape)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
+    with pytest.raises(InputError, match="Key counts"):
+        run(ops, "attention", qkv, ops.pack_attention(replace(spec, causal=True)), sequences)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from quantkit import nn
 from quantkit.architectures.imported.program import Operator, Program
-from quantkit.architectures.imported.steps import Region, Step
+from quantkit.architectures.imported.steps import Dense, Region, Reshape, Step, check_rows
 from quantkit.backends import Backend, Packed, Sequences, Tensor
 from quantkit.backends.specs import AttentionSpec
 from quantkit.quant.arrays import namespace
@@ -19,10 +23,10 @@ _MASKED = -1e4  # so far below the other scores that float32's softmax gives suc
 
 
 class SelfAttention(Step):
-    """Attention on q, k and v of [batch, tokens, heads, head size]. Its inputs are those of `fallback`.
+    """Attention on q, k and v of [batch, tokens, heads, head size].
 
-    `fallback` has the original nodes. They run where the kernel cannot: for cross-attention, or a mask that differs
-    from one query to the next.
+    Its inputs are those of `fallback`, and then any matrix that has q, k and v side by side already. `fallback` has the
+    original nodes. They run where the kernel cannot: for cross-attention, or a mask that hides more than padding.
     """
 
     def __init__(self, fallback: Region, operands: Sequence[str], factors: Sequence[tuple[str | float, int]]) -> None:
@@ -30,44 +34,85 @@ class SelfAttention(Step):
         self.operands, self.factors = tuple(operands), tuple(factors)  # q, k, v and any mask; scales and their powers
 
     def pack(self, ops: Backend) -> Packed:
-        return {}  # the kernel's settings, by heads, head size and scale
+        return functools.lru_cache(maxsize=4)(functools.partial(_kernel_and_sequences, ops))
 
     def forward(self, ops: Backend, *inputs: Any) -> Tensor:
-        values = dict(zip(self.fallback.inputs, inputs, strict=True))
+        values = dict(zip(self.fallback.inputs, inputs, strict=False))
         q, k, v, *mask = (values[name] for name in self.operands)
-        factors = [(np.asarray(ops.download(values[f]) if isinstance(f, str) else f), n) for f, n in self.factors]
+        factors = [(ops.download(values[f]) if isinstance(f, str) else np.float64(f), n) for f, n in self.factors]
         fits = len(q.shape) == 4 and q.shape == k.shape == v.shape and 0 not in q.shape
-        fits = fits and all(f.size == 1 and f.ndim <= 4 and 1e-6 < f.item() < 1e6 for f, _ in factors)
-        visible = _visible_keys(ops, mask[0] if mask else None, q.shape) if fits else None
-        if visible is None:
-            return self.fallback.forward(ops, *inputs)
-        scale, (batch, tokens, heads, size) = math.prod(f.item() ** n for f, n in factors), q.shape
-        if not visible.all():  # one more dimension of each head adds the mask to the scores
-            xp = namespace(q)
-            bias = xp.asarray(np.where(visible, 0, 100 * _MASKED / scale).astype(np.float32))[:, :, None, None]
-            added = (xp.broadcast_to(xp.asarray(x, xp.float32), (*q.shape[:3], 1)) for x in (1, bias, 0))
-            q, k, v = (xp.concatenate(pair, axis=3) for pair in zip((q, k, v), added, strict=True))
-        kernels, key = self.packed(ops), (heads, q.shape[3], scale)
-        if key not in kernels:
-            kernels[key] = ops.pack_attention(AttentionSpec(heads, heads, q.shape[3], scale))
-        qkv = ops.concat([ops.reshape(x, (batch * tokens, -1)) for x in (q, k, v)])
-        y = ops.reshape(ops.attention(qkv, kernels[key], Sequences.of(ops, [tokens] * batch)), q.shape)
-        return namespace(y).ascontiguousarray(y[..., :size])
+        fits = fits and all(f.size == 1 and 1e-6 < f.item() < 1e6 for f, _ in factors)
+        counts = _key_counts(ops.download(mask[0]) if mask else np.zeros(1), q.shape) if fits else None
+        if counts is None:
+            return self.fallback.forward(ops, *inputs[: len(values)])
+        (batch, tokens, heads, size), scale = q.shape, math.prod(f.item() ** n for f, n in factors)
+        kernel, sequences = self.packed(ops)(q.shape, scale)
+        if counts.min() < tokens:
+            sequences = replace(sequences, key_counts=ops.upload(counts))
+        qkv = inputs[-1]
+        if len(inputs) == len(values) or qkv.shape != (batch * tokens, 3 * heads * size):
+            qkv = ops.concat([namespace(x).ascontiguousarray(x).reshape(batch * tokens, -1) for x in (q, k, v)])
+        return ops.reshape(ops.attention(qkv, kernel, sequences), q.shape)
 
 
-def _visible_keys(ops: Backend, mask: Tensor | None, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Which of [batch, tokens] keys an additive mask leaves visible. None unless it only hides keys from all queries."""
+class QkvProjection(Step):
+    """Three linear layers on one input as one matmul. Its outputs are that matrix, and a view of each layer's part."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        self.layer = nn.Fused(layers)
+
+    def forward(self, ops: Backend, x: Tensor) -> tuple[Tensor, ...]:
+        first = self.layer.layers[0]
+        check_rows(first, x)
+        qkv = self.layer.forward(ops, ops.reshape(x, (-1, first.inputs)))
+        parts = qkv.reshape(*x.shape[:-1], 3, first.outputs)
+        return qkv, *(parts[..., index, :] for index in range(3))
+
+
+def _kernel_and_sequences(ops: Backend, shape: tuple[int, ...], scale: float) -> tuple[Packed, Sequences]:
+    batch, tokens, heads, size = shape
+    return ops.pack_attention(AttentionSpec(heads, heads, size, scale)), Sequences.of(ops, [tokens] * batch)
+
+
+def _key_counts(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """How many keys an additive mask leaves each sequence. None unless it hides the last ones alone, from all queries."""
     batch, tokens, heads, _ = shape
-    values = np.zeros(1) if mask is None else ops.download(mask)
-    if values.ndim > 4:
+    mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+    if mask.ndim > 4 or any(
+        n not in (1, whole) for n, whole in zip(mask.shape, (batch, heads, tokens, tokens), strict=True)
+    ):
         return None
-    values = values.reshape((1,) * (4 - values.ndim) + values.shape)
-    if any(size not in (1, whole) for size, whole in zip(values.shape, (batch, heads, tokens, tokens), strict=True)):
-        return None
-    first = values[:, :1, :1]
-    visible = np.broadcast_to(first[:, 0, 0] == 0, (batch, tokens))
-    plain = ((first == 0) | (first <= _MASKED)).all() and (values == first).all() and visible.any(axis=1).all()
-    return visible if plain else None
+    if not mask.any():
+        return np.full(batch, tokens)
+    first = np.broadcast_to(mask[:, 0, 0], (batch, tokens))
+    counts = (first == 0).sum(axis=1)
+    is_padding = ((first <= _MASKED) == (np.arange(tokens) >= counts[:, None])).all() and counts.all()
+    return counts if is_padding and (mask == mask[:, :1, :1]).all() else None
+
+
+def fuse_projections(program: Program) -> None:
+    """Make one matmul of each attention's q, k and v layers, where they have one input and only nodes read them too."""
+    readers: dict[str, list[Step]] = defaultdict(list)
+    for step in program.steps:
+        for name in step.inputs:
+            readers[name] += [] if isinstance(step, Operator) else [step]
+    changes: dict[Step, list[Step]] = {}
+    for step in (step for step in program.steps if isinstance(step, SelfAttention)):
+        reshapes = [each for name in step.operands[:3] if isinstance(each := program.producers.get(name), Reshape)]
+        layers = [each for one in reshapes if isinstance(each := program.producers.get(one.inputs[0]), Dense)]
+        forms = {(each.inputs, each.layer.inputs, each.layer.outputs, each.activation) for each in layers}
+        if len(set(layers)) != 3 or len(forms) != 1 or len(layers[0].inputs) != 1 or layers[0].activation:
+            continue
+        names = [each.outputs[0] for each in (*layers, *reshapes)]
+        if all(len(readers[name]) == 1 and name not in program.outputs for name in names):  # kernels take no views
+            fused = QkvProjection([each.layer for each in layers]).at(
+                layers[0].inputs, [program.new_name(), *names[:3]]
+            )
+            changes |= {each: [fused] for each in layers} | {
+                step: [step.at([*step.inputs, fused.outputs[0]], step.outputs)]
+            }
+    program.steps = list(dict.fromkeys(new for old in program.steps for new in changes.get(old, [old])))
+    program.remove_unused()
 
 
 def fuse_attention(program: Program, last: Step) -> list[Step] | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from quantkit import nn
 from quantkit.architectures.imported import steps
-from quantkit.architectures.imported.attention import fuse_attention
+from quantkit.architectures.imported.attention import fuse_attention, fuse_projections
 from quantkit.architectures.imported.program import Operator, Program
 from quantkit.architectures.imported.steps import Step
 from quantkit.backends.specs import PoolSpec
@@ -38,6 +38,7 @@ def use_kernels(program: Program) -> None:
     program.rewrite(_activation_or_layer_norm)
     program.rewrite(_single_operator)
     program.rewrite(_fuse_epilogue)
+    fuse_projections(program)
 
 
 def _match(program: Program, name: str, pattern: Any, captured: Captured) -> Captured | None:

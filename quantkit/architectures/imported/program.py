@@ -13,7 +13,7 @@ import numpy as np
 
 from quantkit.architectures.imported.onnx_graph import OnnxGraph, free_names
 from quantkit.architectures.imported.runtime import Subgraph
-from quantkit.architectures.imported.steps import Loader, Region, RegionCode, Step
+from quantkit.architectures.imported.steps import Loader, Region, RegionCode, ShapeRegion, Step
 from quantkit.base.errors import InputError, as_input_error, brief
 from quantkit.checkpoint.onnx_file import onnx_package
 from quantkit.quant.matrices import effective_weight
@@ -154,9 +154,11 @@ class Program:
         read = dict.fromkeys(name for node in nodes for name in node.inputs if name not in made)
         subgraph = Subgraph(tuple(node.proto for node in nodes), tuple(outputs), tuple(self.graph.model.opset_import))
         constants = {name: self.constants[name] for name in read if name in self.constants}
-        return Region(
-            RegionCode(subgraph, tuple(name for name in read if name not in constants), constants, self.graph.where)
+        inputs = tuple(name for name in read if name not in constants)
+        on_shapes = all(
+            node.op == "Shape" or (node.op in _FOLDABLE and set(node.inputs).isdisjoint(inputs)) for node in nodes
         )
+        return (ShapeRegion if on_shapes else Region)(RegionCode(subgraph, inputs, constants, self.graph.where))
 
 
 def _load_weight(source: WeightSource, dims: Any) -> np.ndarray:

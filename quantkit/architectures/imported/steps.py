@@ -62,10 +62,20 @@ class Region(Step):
         code, held = self.code, self.packed(ops)
         feed = {name: on_host(ops, value) for name, value in zip(code.input_names, inputs, strict=True)}
         with as_input_error(code.where, "ONNX Runtime cannot run its graph on these inputs"):
-            if not held:
+            if "session" not in held:
                 held["session"] = code.subgraph.session(feed, {name: load() for name, load in code.constants.items()})
             results = tuple(on_backend(ops, value) for value in held["session"].run(code.subgraph.outputs, feed))
         return results[0] if len(results) == 1 else results
+
+
+class ShapeRegion(Region):
+    """A region that reads only its inputs' shapes, as before a Reshape. It runs again only when those change."""
+
+    def forward(self, ops: Backend, *inputs: Any) -> Any:
+        held, shapes = self.packed(ops), [value.shape for value in inputs]
+        if (last := held.get("last")) is None or last[0] != shapes:
+            last = held["last"] = shapes, super().forward(ops, *inputs)
+        return last[1]
 
 
 class Constant(Step):
@@ -79,6 +89,11 @@ class Constant(Step):
         return self.packed(ops)
 
 
+def check_rows(layer: nn.Linear, x: Tensor) -> None:
+    if x.shape[-1:] != (layer.inputs,):
+        raise InputError(f"{brief(layer.path)} takes rows of {layer.inputs} values, not shape {list(x.shape)}.")
+
+
 class Dense(Step):
     """A matmul over the last axis. A second input is a residual, which is added before the activation function."""
 
@@ -88,8 +103,7 @@ class Dense(Step):
 
     def forward(self, ops: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
         layer = self.layer
-        if x.shape[-1:] != (layer.inputs,):
-            raise InputError(f"{brief(layer.path)} takes rows of {layer.inputs} values, not shape {list(x.shape)}.")
+        check_rows(layer, x)
         shape = (*x.shape[:-1], layer.outputs)
         if 0 in shape:  # as when a detector proposes no box
             y = ops.upload(np.zeros(shape, np.float32))

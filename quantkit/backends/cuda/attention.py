@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.backends.checks import check_indices, check_matrix, check_shape
+from quantkit.backends.checks import check_indices, check_key_counts, check_matrix, check_shape
 from quantkit.backends.cuda import graphs
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat
 from quantkit.backends.cuda.memory import contiguous, empty, on_device, zeros
@@ -34,6 +34,7 @@ class _Layer(NamedTuple):
 class _Batch(NamedTuple):
     offsets: Tensor
     positions: Tensor
+    key_counts: Tensor
     cache: Tensor
     sequences: int
     capacity: int
@@ -95,8 +96,12 @@ class Attention:
             if cache.shape[3:] != (self.layer.kv_heads, self.layer.head_dim):
                 raise InputError("This cache was made for a layer with other heads.")
             graphs.verify(check_indices, sequences.positions, cache.shape[2], "Position")
+        check_key_counts(
+            sequences.key_counts, sequences.count, cache is None and not (self.layer.causal or self.layer.window)
+        )
         offsets, positions = contiguous(sequences.offsets, np.int32), contiguous(sequences.positions, np.int32)
-        return _Batch(offsets, positions, cache, sequences.count, 0 if cache is None else cache.shape[2])
+        key_counts = None if sequences.key_counts is None else contiguous(sequences.key_counts, np.int32)
+        return _Batch(offsets, positions, key_counts, cache, sequences.count, 0 if cache is None else cache.shape[2])
 
     def __call__(self, qkv: Tensor, sequences: Sequences, cache: Tensor) -> Tensor:
         batch, layer, tokens = self._batch(qkv, sequences, cache), self.layer, len(qkv)

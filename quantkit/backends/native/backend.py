@@ -103,7 +103,7 @@ class NativeBackend:
         return extension.KvCache(self._engine, layer, sequences, capacity)
 
     def attention(self, qkv: np.ndarray, layer: Packed, sequences: Sequences, cache: Cache | None = None) -> np.ndarray:
-        return self._engine.attention(qkv, layer, sequences.offsets, sequences.positions, cache)
+        return self._engine.attention(qkv, layer, sequences.offsets, sequences.positions, cache, sequences.key_counts)
 
     def pool_tokens(self, x: np.ndarray, sequences: Sequences, mode: str) -> np.ndarray:
         check_choice("A pooling", mode, specs.TOKEN_POOLINGS)

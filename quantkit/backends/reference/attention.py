@@ -26,13 +26,15 @@ def _norm_and_rope(
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)
 
 
-def attend(qkv: np.ndarray, positions: np.ndarray, spec: AttentionSpec, kv_cache: np.ndarray | None) -> np.ndarray:
+def attend(
+    qkv: np.ndarray, positions: np.ndarray, spec: AttentionSpec, kv_cache: np.ndarray | None, key_count: int | None
+) -> np.ndarray:
     """Attention over one sequence. `kv_cache` is [2, capacity, kv_heads, head_dim], with keys before values."""
     heads = qkv.reshape(len(qkv), -1, spec.head_dim)
     queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
     queries = _norm_and_rope(queries, positions, spec.query_norm, spec.rotary)
     keys = _norm_and_rope(keys, positions, spec.key_norm, spec.rotary)
-    key_positions = positions
+    keys, values, key_positions = keys[:key_count], values[:key_count], positions[:key_count]
     if kv_cache is not None:
         kv_cache[0, positions], kv_cache[1, positions] = keys, values
         key_positions = np.arange(positions[-1] + 1)

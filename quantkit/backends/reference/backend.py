@@ -10,7 +10,15 @@ from typing import TypeVar
 import numpy as np
 
 from quantkit.backends import specs
-from quantkit.backends.checks import check_indices, check_matrix, check_rank, check_shape, host_tensor, reshaped
+from quantkit.backends.checks import (
+    check_indices,
+    check_key_counts,
+    check_matrix,
+    check_rank,
+    check_shape,
+    host_tensor,
+    reshaped,
+)
 from quantkit.backends.protocol import LogitComparison, Sequences
 from quantkit.backends.reference import floats, matmul
 from quantkit.backends.reference.attention import attend
@@ -128,6 +136,8 @@ class ReferenceBackend:
     ) -> np.ndarray:
         check_matrix(qkv, layer.input_width)
         check_shape(sequences.positions, qkv.shape[:1])
+        check_key_counts(sequences.key_counts, sequences.count, cache is None and not (layer.causal or layer.window))
+        key_counts = [None] * sequences.count if sequences.key_counts is None else sequences.key_counts.clip(1).tolist()
         if cache is not None:
             if len(cache) != sequences.count:
                 raise InputError(f"This cache holds {len(cache)} sequences, not {sequences.count}.")
@@ -136,7 +146,13 @@ class ReferenceBackend:
             check_indices(sequences.positions, cache[0].shape[1], "Position")
         return np.concatenate(
             [
-                attend(qkv[span], sequences.positions[span], layer, None if cache is None else cache[index])
+                attend(
+                    qkv[span],
+                    sequences.positions[span],
+                    layer,
+                    None if cache is None else cache[index],
+                    key_counts[index],
+                )
                 for index, span in enumerate(_spans(sequences, len(qkv)))
             ]
         )
