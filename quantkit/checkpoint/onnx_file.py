@@ -242,7 +242,7 @@ def varint(value: int, min_bytes: int = 1) -> bytes:
 
 
 class _Scanner:
-    """Copies a protocol buffer, and skips tensors' values. The onnx package would read them all, and gives no offsets."""
+    """Copies a protocol buffer, and skips tensors' values. The onnx package reads them all, and gives no offsets."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path, self._copied, self._fields = file, path, 0, 0

@@ -55,7 +55,7 @@ def command(model: flags.ModelArgument, as_json: flags.Json = False, **options: 
 
 
 def _next_step(written: Checkpoint, path: Path, architecture: str | None, data: str | None) -> str:
-    """Suggest an `eval` command. It needs a quantkit.nn --architecture again, and --data if no built-in sample fits the model."""
+    """Suggest an `eval` command. It needs a quantkit.nn --architecture, and --data if no built-in sample fits."""
     flags_again = flag_words({"architecture": None if written.graph else architecture})
     command = command_line("quantkit", "eval", path_word(path), *flags_again)
     if data is not None and data.lower().endswith(".npz"):

@@ -32,7 +32,7 @@ def write_floats(checkpoint: Checkpoint, place: Path, dtype: str = "f32") -> Non
 
 
 def _in_graph_shapes(groups: list[TensorGroup], graph: bytes, where: Path) -> list[TensorGroup]:
-    """An imported model stores some weights as matrices, such as a transposed convolution's. Its graph has their shapes."""
+    """An imported model stores weights such as a transposed convolution's as matrices. Its graph has their shapes."""
     from quantkit.architectures.imported.onnx_graph import parse_graph
 
     parsed = parse_graph(graph, where)

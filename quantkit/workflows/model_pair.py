@@ -127,7 +127,8 @@ def with_recorded_data(pair: ModelPair, options: DataOptions) -> DataOptions:
     name = os.path.normpath(data)
     if quantized.record and "calibration" in quantized.record.notes:
         warn(
-            f"No --data was given, so {name} is used. The model was calibrated on it, so other data may show more error."
+            f"No --data was given, so {name} is used. The model was calibrated on it, so other data may show more "
+            "error."
         )
     else:
         progress.note(f"No --data was given, so {name} is used, which `quantize` was given.")

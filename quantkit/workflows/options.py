@@ -52,7 +52,7 @@ class LoadOptions:
         trace: bool = True,
         max_memory: str | int | None = None,
     ) -> LoadedModel:
-        """Build a checkpoint's model. A float one is traced on `data` if it is a torch module, or of no known family."""
+        """Build a checkpoint's model. A float one is traced on `data` if it is a torch module or of no known family."""
         self.note_if_unused(checkpoint)
         is_traceable = checkpoint.record is None and checkpoint.graph is None
         if is_traceable and (builder := self.torch_builder()):

@@ -110,7 +110,7 @@ def quantize(
 
 
 def tracing_notes(loaded: LoadedModel, architecture: object) -> dict[str, Any]:
-    """Why a model has no graph, for `eval` to repeat; or its --architecture, for suggested commands. It is never run."""
+    """Why a model has no graph, for `eval` to repeat; or its --architecture, never run, to suggest commands."""
     if loaded.architecture is None:
         return {"why_unknown": loaded.why_unknown}
     return {"architecture": architecture} if loaded.checkpoint.graph and isinstance(architecture, str) else {}

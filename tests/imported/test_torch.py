@@ -59,7 +59,8 @@ def test_a_users_module_needs_the_two_commands_and_then_no_torch(name, cli, tmp_
         [sys.executable, "-P", "-c", WITHOUT_TORCH, "eval", "--json"], capture_output=True, check=True
     )
     assert 0 < json.loads(evaluated.stdout)["metrics"]["relative_error"]["value"] < 0.02
-    assert int8_share(small := f"{name}-int8") > 0.9
+    small = f"{name}-int8"
+    assert int8_share(small) > 0.9
     # Other sizes than those traced: fewer samples, and shorter sequences or smaller images.
     inputs = {
         key: x[..., :16, :24] if name == "unet" else x[:, :11] if name != "mlp" else x
@@ -221,7 +222,8 @@ def test_the_manuals_first_example_runs_as_written(cli, tmp_path, monkeypatch):
         [
             sys.executable,
             "-c",
-            "import numpy as np, net; from safetensors.torch import save_file; save_file(net.Net().state_dict(), 'model.safetensors'); np.savez('x.npz', x=np.random.rand(8, 5, 32))",
+            "import numpy as np, net; from safetensors.torch import save_file\n"
+            "save_file(net.Net().state_dict(), 'model.safetensors'); np.savez('x.npz', x=np.random.rand(8, 5, 32))",
         ],
         check=True,
     )

@@ -120,7 +120,7 @@ def encoder(file, vocabulary=300, length="length", tied_head=False):
 
 
 def recurrent(file):
-    """A bidirectional LSTM on sequences of their own lengths, and a GRU. Its state has the samples on its second axis."""
+    """A bidirectional LSTM on sequences of their own lengths, and a GRU. Its state has samples on its second axis."""
     b = Builder(14)
     x, lengths = (
         b.Transpose(b.input("x", "batch", "steps", 32), perm=[1, 0, 2]),

@@ -75,7 +75,7 @@ def _kernel_and_sequences(ops: Backend, shape: tuple[int, ...], scale: float) ->
 
 
 def _key_counts(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-    """How many keys an additive mask leaves each sequence. None unless it hides the last ones alone, from all queries."""
+    """How many keys an additive mask leaves each sequence. None unless it hides just the last, from all queries."""
     batch, tokens, heads, _ = shape
     mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
     if mask.ndim > 4 or any(

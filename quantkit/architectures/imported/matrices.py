@@ -1,4 +1,4 @@
-"""Tracing a node's weight back to a checkpoint's matrix, through the transposes and slices that exporters put between."""
+"""Tracing a node's weight back to a checkpoint's matrix, through exporters' transposes and slices."""
 
 from __future__ import annotations
 

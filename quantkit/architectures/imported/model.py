@@ -84,7 +84,7 @@ class ImportedModel(Architecture):
         return outputs[0] if self.traits.outputs and len(outputs) == 1 else outputs
 
     def task_outputs(self, ops: Backend, batch: GraphBatch, values: tuple[Any, ...]) -> Tensor:
-        """The graph's outputs as the task takes them: one tensor, or a tuple for `traits.outputs`. Padding is dropped."""
+        """The graph's outputs without padding: one tensor, or a tuple for `traits.outputs`."""
         for name, value in zip(self.interface.outputs, values, strict=True):
             if not hasattr(value, "shape"):
                 raise InputError(f"The output {brief(name)} is not a tensor, so it cannot be compared.")

@@ -75,7 +75,7 @@ class OnnxGraph:
         return None if (dims := self.dims(name)) is None else len(dims)
 
     def example_dims(self, name: str) -> Dims | None:
-        """A value's sizes for one example of the inputs: `PROBE_BATCH` samples, and other free sizes that all differ."""
+        """A value's sizes for example inputs: `PROBE_BATCH` samples, and other free sizes that all differ."""
         return dims_of(self._example_types[name]) if name in self._example_types else None
 
     @functools.cached_property

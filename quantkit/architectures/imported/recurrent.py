@@ -44,7 +44,7 @@ class Direction(nn.Module):
 
 
 class Recurrent(Step):
-    """Its inputs are x and then those that `given` names. `made` has the position of each output among Y, Y_h and Y_c."""
+    """Its inputs are x and then those that `given` names. `made` has each output's place among Y, Y_h and Y_c."""
 
     def __init__(
         self, node: Operator, matrices: Sequence[Sequence[tuple[nn.Linear, np.ndarray]]], bias: np.ndarray | None

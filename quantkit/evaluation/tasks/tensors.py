@@ -85,8 +85,9 @@ class Tensors(Task):
                 )
             if [part.shape for part in first] != [part.shape for part in second]:
                 raise InputError(
-                    f"The output {brief(output.name)} differs in shape between the two models, so it cannot be compared. "
-                    "If its size depends on its values, as after non-maximum suppression, export the model without that step."
+                    f"The output {brief(output.name)} differs in shape between the two models, so it cannot be "
+                    "compared. If its size depends on its values, as after non-maximum suppression, export the model "
+                    "without that step."
                 )
             found[output.name] = list(zip(first, second, strict=True))
         return found

@@ -91,7 +91,7 @@ class GraphBuilder:
     def scan(
         self, initial: list[str], sequences: list[str], step: Callable[[list[str], list[str]], list[str]], reverse: bool
     ) -> list[str]:
-        """A Scan's last states, and then its stacked output. `step` gives both from the states and one entry of each."""
+        """A Scan's last states, then its stacked output. `step` gives both from the states and one entry of each."""
         state, entries = (
             [f"{self._prefix}{word}_{n}" for n in range(len(part))]
             for word, part in (("state", initial), ("entry", sequences))

@@ -29,7 +29,7 @@ _PREFIX = "quantkit/"  # keeps new names apart from the graph's own
 def imported_graph_proto(
     graph: OnnxGraph, checkpoint: Checkpoint, store: Callable[[str, np.ndarray], None], advance: Callable[[float], None]
 ) -> Any:
-    """The GraphProto without its initializers, which go to `store`. `graph` must be at the exporter's opset or later."""
+    """The GraphProto without its initializers, which go to `store`. `graph` is at the exporter's opset or later."""
     program, onnx = Program(graph, checkpoint.tensors), onnx_package()
     extract_layers(program)
     lowering, nodes = _Lowering(GraphBuilder(store, _PREFIX), advance, program.steps), []

@@ -136,7 +136,7 @@ def _tensor_names(
             unmatched[own] = values.size
     if sum(unmatched.values()) > _MAX_UNMATCHED_SHARE * sum(math.prod(each.shape) for each in tensors.values()):
         raise InputError(
-            f"The module rearranges tensors as it loads them, such as {brief(max(unmatched, key=unmatched.__getitem__))}, "
+            f"The module rearranges tensors on loading, such as {brief(max(unmatched, key=unmatched.__getitem__))}, "
             "so its graph cannot name the checkpoint's."
         )
     return names

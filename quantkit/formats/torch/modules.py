@@ -138,7 +138,8 @@ def library_class(config: Config) -> Any:
         kind = str(config.get("model_type"))
         if kind not in library.CONFIG_MAPPING:
             raise InputError(
-                f"transformers {library.__version__} does not know it either, and code in a model's folder is never run."
+                f"transformers {library.__version__} does not know it either, and code in a model's folder is "
+                "never run."
             )
         if not config.classes() or has_pipeline(config):
             found = library.MODEL_MAPPING[library.CONFIG_MAPPING[kind]]
