@@ -30,6 +30,19 @@ def test_float_outputs_match_onnx_runtime_at_any_size(kind, backend, tmp_path):
         assert largest_difference(in_runtime(file, inputs), in_quantkit(model, inputs)) < 1e-5
 
 
+@pytest.mark.parametrize("backend", backend_params()[1:])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_backend_calibrates_and_measures_as_the_reference_does(kind, backend, tmp_path):
+    file, data = graphs.with_data(kind, tmp_path)
+
+    def error(name):
+        ops = backend_named(name)
+        small = quantkit.quantize(file, tmp_path / name, preset="accurate", data=data, backend=ops)
+        return quantkit.evaluate(small, data=data, backend=ops).metrics["relative_error"].value
+
+    assert error(backend) == pytest.approx(error("reference"), rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("kind", "ours"),
     [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import importlib
 import io
 import json
 import math
@@ -86,7 +87,11 @@ def export_graph(
 
     shapes = tuple(dict.fromkeys(free_axes.get(name, ()), torch.export.Dim.AUTO) for name in inputs)
     # A failed export prints the whole partial graph.
-    with quietly("Tracing it with torch's ONNX exporter"), contextlib.redirect_stderr(io.StringIO()):
+    with (
+        quietly("Tracing it with torch's ONNX exporter"),
+        contextlib.redirect_stderr(io.StringIO()),
+        _recurrent_layers_of_any_length(loaded.module),
+    ):
         program = torch.onnx.export(
             Positional().eval(),
             tuple(map(torch.tensor, inputs.values())),
@@ -113,6 +118,17 @@ def export_graph(
     for node in model.graph.node:
         node.ClearField("name")
     return model
+
+
+@contextlib.contextmanager
+def _recurrent_layers_of_any_length(module: Any) -> Iterator[None]:
+    """The exporter applies these to its first pass alone. Its second unrolls an LSTM or GRU, fixing the length."""
+    with contextlib.ExitStack() as stack:
+        if any(isinstance(each, torch_package().nn.RNNBase) for each in module.modules()):
+            patches = importlib.import_module("torch.export._patches")
+            stack.enter_context(patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(patches.register_gru_while_loop_decomposition())
+        yield
 
 
 def _tensor_names(

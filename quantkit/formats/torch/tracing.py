@@ -111,10 +111,11 @@ def _is_free(loaded: LoadedModule, model: Model, inputs: Inputs, axes: list[_Axi
 
 
 def _check_samples_are_independent(model: Model, inputs: Inputs, together: Mapping[str, np.ndarray]) -> None:
+    """It runs the last sample alone: in a causal module, the first time step does not depend on the others either."""
     outputs = [each for each in model.network.traits.outputs if each.batch_axis is not None]
-    first = {each.name: together[each.name].take([0], each.batch_axis) for each in outputs}
+    last = {each.name: together[each.name].take([-1], each.batch_axis) for each in outputs}
     with contextlib.suppress(InputError):
-        if not outputs or _difference(first, _run(model, {name: array[:1] for name, array in inputs.items()})):
+        if not outputs or _difference(last, _run(model, {name: array[-1:] for name, array in inputs.items()})):
             warn(
                 "The module does not treat the first axis of its inputs as separate samples, and quantkit splits the "
                 "data along that axis. If it counts time steps, trace a module with batch_first=True."
