@@ -67,7 +67,9 @@ def attention(engine, v):
     layer = ext.Attention(v(4), v(2), v(8), 1.0, v(True), v(3), v(normal(4)), 1.0, *norms, v(normal(4, 5)))
     other = ext.Attention(4, v(2), v(8), 1.0, True, None, None, 1.0, None, None, None)
     for cache in (None, ext.KvCache(engine, other, v(2), v(6))):
-        engine.attention(v(normal(5, 64)), v(layer), v(ints(0, 2, 5)), v(ints(0, 1, 3, 4, 5)), cache)
+        engine.attention(v(normal(5, 64)), v(layer), v(ints(0, 2, 5)), v(ints(0, 1, 3, 4, 5)), cache, None)
+    padded = ext.Attention(4, 2, 8, 1.0, False, None, None, 1.0, None, None, None)
+    engine.attention(normal(5, 64), padded, ints(0, 2, 5), ints(0, 1, 0, 1, 2), None, v(ints(1, 3)))
 
 
 def rows(engine, v):
