@@ -1,4 +1,4 @@
-"""Files that the first release wrote, and what it read from them. Every later one must open them as they are."""
+"""Files of format version 1, and what their release read from them. Every later one must open them as they are."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import quantkit
 from quantkit import nn
 from quantkit.checkpoint import open_checkpoint
 from quantkit.quant.matrices import effective_weight
+from support.onnx_graphs import in_runtime
 
 FOLDER = Path(__file__).with_name("v1")
 
@@ -54,3 +55,14 @@ def test_a_job_and_its_recipe_file(tmp_path):
 def test_a_saved_module(expected):
     output = nn.load(FOLDER / "module.safetensors")(expected["module_input"])
     np.testing.assert_allclose(output, expected["module_output"], atol=1e-5)
+
+
+def test_an_imported_model_runs_from_its_stored_graph():
+    """It has a convolution with batch norm, a transposed one and a GRU, whose stored layouts must not change."""
+    folder = FOLDER / "imported"
+    with np.load(folder / "x.npz") as arrays:
+        wanted = in_runtime(folder / "model.onnx", dict(arrays))["y"]
+        np.testing.assert_allclose(
+            quantkit.load(folder / "quantized")(arrays["x"]), wanted, atol=0.05 * wanted.std(0).mean()
+        )
+    assert quantkit.evaluate(folder / "quantized").metrics["relative_error"].value < 2e-4

@@ -15,6 +15,7 @@ from quantkit.base.errors import collecting_warnings, warn
 from quantkit.execution.cluster import LostUnitError, connect
 from quantkit.workflows.cluster import connect_cluster
 from quantkit.workflows.options import ExecutionOptions
+from support import onnx_graphs
 from support.cluster import loopback
 from support.files import contents, edit_tensors, shard
 from support.reports import valid
@@ -93,6 +94,15 @@ def test_the_commands_give_the_bytes_and_figures_of_one_machine(cli, cluster, ki
     report = valid(cli(*measuring, "--cluster", cluster.address).json)
     assert report["environment"]["workers"] == 2
     assert figures(report) == figures(cli(*measuring).json)
+
+
+def test_an_imported_graph_gives_the_bytes_and_figures_of_one_machine(cli, cluster, tmp_path):
+    file, data = onnx_graphs.with_data("cnn", tmp_path)
+    quantizing, on_workers = ("quantize", file, "--preset", "accurate", "--data", data), ("--cluster", cluster.address)
+    assert cli(*quantizing, "-o", "one").status == cli(*quantizing, "-o", "many", *on_workers).status == 0
+    assert contents(Path("many")) == contents(Path("one"))
+    measuring = ("eval", "one", "--data", data, "--batch-size", 8, "--no-cache", "--json")
+    assert figures(cli(*measuring, *on_workers).json) == figures(cli(*measuring).json)
 
 
 def test_bad_input_on_a_worker_is_the_same_refusal(cli, cluster):

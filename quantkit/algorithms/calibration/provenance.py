@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.checkpoint import Checkpoint
+from quantkit.checkpoint.locate import QUANTIZED_STEM
 from quantkit.data import DATA_KEYS, DataOptions
 from quantkit.data.in_memory import InMemoryData
 
@@ -46,8 +47,10 @@ def recorded_options(quantized: Checkpoint) -> dict[str, Any] | None:
             return None
         recorded = {} if summary.get("builtin") else {"data": summary.get("name")}
     options = {key: value for key, value in recorded.items() if key in DATA_KEYS}
-    folder = quantized.location.weights.parent.resolve()
-    starts = (folder.parent, folder) if quantized.location.folder == quantized.location.weights.parent else (folder,)
+    weights = quantized.location.weights
+    folder = weights.parent.resolve()
+    is_in_output_folder = quantized.location.folder == weights.parent or weights.name.startswith(f"{QUANTIZED_STEM}.")
+    starts = (folder.parent, folder) if is_in_output_folder else (folder,)
     for key in options.keys() & {"data", "labels"}:
         places = (start / str(options[key]) for start in (*starts, Path()))
         if found := next(filter(os.path.exists, places), None):
