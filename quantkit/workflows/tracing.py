@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +29,7 @@ from quantkit.data.preprocess.images import load_image_processor
 from quantkit.data.synthetic import synthetic_image
 from quantkit.evaluation.memory import memory_limit
 from quantkit.formats.torch import modules
+from quantkit.formats.torch.export import run_module
 from quantkit.formats.torch.modules import LoadedModule
 from quantkit.formats.torch.tracing import trace
 
@@ -69,22 +70,29 @@ def _traced(loaded: LoadedModule, checkpoint: Checkpoint, data: DataOptions | No
     config = config_of(checkpoint)
     folder = checkpoint.location.folder or checkpoint.location.weights.parent
     options = data or DataOptions()
-    required = [name for name, each in loaded.parameters.items() if each.default is inspect.Parameter.empty]
-    main = getattr(loaded.module, "main_input_name", None)
-    needed = required or ([main] if main else list(loaded.parameters)[:1])
-    samples = sample_input(needed, config)
-    if samples is None or (Path(options.data or "").suffix.lower() == ".npz" and not loaded.is_transformers):
+    needed = loaded.needed_inputs
+    if loaded.is_transformers and needed == ["input_ids", "decoder_input_ids"]:
+        with contextlib.suppress(InputError):  # BART and its like make the second from the first
+            run_module(loaded, {"input_ids": np.full((1, 4), 5)})
+            needed = ["input_ids"]
+    given = array_names(Path(options.data or ""), options, needed) if _is_npz(options) else []
+    samples = sample_input([*needed, *(name for name in given if name in loaded.parameters)], config)
+    if samples is None or (given and not loaded.is_transformers):
         inputs, any_size = _first_rows(loaded, needed, folder, options), True
     else:
         inputs, any_size = _example(loaded, samples, needed[0], config, folder, options)
     return build(checkpoint.with_graph(trace(loaded, checkpoint, inputs, any_size)))
 
 
+def _is_npz(options: DataOptions) -> bool:
+    return Path(options.data or "").suffix.lower() == ".npz"
+
+
 def _first_rows(loaded: LoadedModule, needed: list[str], folder: Path, options: DataOptions) -> Inputs:
-    if Path(options.data or "").suffix.lower() != ".npz":
+    if not _is_npz(options):
         raise InputError(f"Tracing it needs --data, an .npz file of forward's arguments: {', '.join(needed)}.")
     path = Path(options.data or "")
-    given = array_names(path, options, loaded.parameters)
+    given = array_names(path, options, needed if loaded.is_transformers else loaded.parameters)
     if len(given) == len(needed) == 1 and given[0] not in loaded.parameters:
         given = needed
     if not loaded.takes_any_keyword:
@@ -124,7 +132,7 @@ def _example(
         if (text.get("type_vocab_size") or 0) > 1:
             inputs["token_type_ids"] = mask * (np.arange(length) >= length // 2)
         return {name: array for name, array in inputs.items() if name in loaded.parameters}, True
-    is_npz = Path(options.data or "").suffix.lower() == ".npz"
+    is_npz = _is_npz(options)
     traits = Traits("tensors", (samples,), outputs=(Output("", 0),), has_preprocessor=True)
     first, second = (row[samples] for row in _read(folder, traits, options if is_npz else DataOptions()))
     batch = collate([{argument: first}, {argument: second if second.shape == first.shape else first[..., ::-1]}])

@@ -186,6 +186,30 @@ def test_a_model_of_no_known_family_goes_the_same_way_by_itself(name, cli, tmp_p
     assert difference(float_model("m-int8")(x), getattr(theirs, "logits", theirs)) < 1e-3
 
 
+@pytest.mark.parametrize("kind", ["t5", "clip"])
+def test_a_model_with_two_kinds_of_input_asks_for_them_and_is_traced_on_them(kind, cli, tmp_path, torch):
+    import transformers
+
+    torch.manual_seed(0)
+    inputs = {"input_ids": torch.randint(5, 90, (4, 9))}
+    if kind == "t5":
+        sizes = {"vocab_size": 96, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 4}
+        module, output = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)), "logits"
+        inputs[second := "decoder_input_ids"] = torch.randint(5, 90, (4, 6))
+    else:
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+        text, vision = {"vocab_size": 96, "eos_token_id": 2, **sizes}, {"image_size": 32, "patch_size": 8, **sizes}
+        module = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+        inputs[second := "pixel_values"], output = torch.randn(4, 3, 32, 32), "image_embeds"
+    module.eval().save_pretrained("m")
+    assert f"input_ids, {second}" in " ".join(cli("quantize", "m").err.split())
+    np.savez("x.npz", **inputs, labels=np.zeros(4))
+    assert cli("quantize", "m", "--data", "x.npz", "--force").status == 0
+    ours = float_model("m-int8")(**{name: x[:1] for name, x in inputs.items()})
+    assert difference(ours[output] if kind == "clip" else ours, module(**inputs)[output][:1]) < 1e-4
+    assert 0 < cli("eval", "--json").json["metrics"]["relative_error"]["value"] < 0.1
+
+
 def test_code_in_a_models_folder_is_never_run(cli, tmp_path):
     folder = write_model("llama", tmp_path / "m")
     (folder / "modeling.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -45,6 +45,19 @@ class LoadedModule:
         }
 
     @property
+    def needed_inputs(self) -> list[str]:
+        """The arguments that `forward` cannot do without. transformers gives a default to all of them."""
+        module, parameters = self.module, self.parameters
+        if required := [name for name, each in parameters.items() if each.default is each.empty]:
+            return required
+        needed = [getattr(module, "main_input_name", None) or next(iter(parameters), "")]
+        if self.is_transformers and (module.can_generate() or module.base_model is module):
+            needed += ["decoder_input_ids"] * ("decoder_input_ids" in parameters)
+        if self.is_transformers and hasattr(module, "get_text_features"):  # a text and an image encoder, as in CLIP
+            needed += ["input_ids", "pixel_values"]
+        return [name for name in dict.fromkeys(needed) if name in parameters]
+
+    @property
     def takes_any_keyword(self) -> bool:
         return any(each.kind == each.VAR_KEYWORD for each in inspect.signature(self.module.forward).parameters.values())
 
