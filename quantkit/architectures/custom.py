@@ -72,6 +72,8 @@ def import_named(target: str) -> Callable[..., Any]:
         _register_user_code(module_name.partition(".")[0])
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:  # a training script may parse its arguments on import
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            errors.import_extra("torch", "torch", f"--architecture {target}")
         raise errors.user_code_error(error) or InputError(f"--architecture {target}: {error}.") from error
     finally:
         sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(folder))

@@ -16,6 +16,7 @@ TASKS = (
     "text-classification",  # logits for each text or pair, [samples, labels]; a reranker has one label
     "embeddings",  # [samples, width]
     "image-classification",  # [samples, labels]
+    "classification",  # the same, from inputs that an .npz file holds
     "speech-ctc",  # logits for each frame, [frames, vocabulary]
     "object-detection",  # class logits and boxes for each query, as DETR gives them
     "tensors",  # any [samples, ...] array, from inputs that an .npz file holds
@@ -80,7 +81,7 @@ class Traits:
     @property
     def is_classifier(self) -> bool:
         """Whether it predicts classes for a whole sample."""
-        return self.task in ("text-classification", "image-classification")
+        return self.task in ("text-classification", "image-classification", "classification")
 
     @property
     def predicts_each_token(self) -> bool:
@@ -89,7 +90,7 @@ class Traits:
     @property
     def takes_raw_tensors(self) -> bool:
         """Whether its inputs come only from an .npz file, with no preprocessing."""
-        return self.task == "tensors" and not self.has_preprocessor
+        return self.task in ("tensors", "classification") and not self.has_preprocessor
 
     @property
     def takes_text(self) -> bool:

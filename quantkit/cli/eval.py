@@ -27,6 +27,8 @@ Metrics, by task:
                         detection_agreement
   tensors               relative_error, sqnr_db, cosine_distance,
                         element_agreement
+  classification        kl, kl_p99, top1_agreement, accuracy_delta, flips,
+                        sqnr_db, spearman_delta, accuracy, spearman
   any                   size_ratio, bytes, bits_per_weight
 
 Examples:

@@ -141,7 +141,10 @@ def read_arrays(path: Path, traits: Traits, options: DataOptions, log: ReadLog) 
             if traits.predicts_each_token and not (traits.is_causal_lm or traits.is_masked_lm):
                 log.warn("its labels are not compared with the model's. They only say which tokens are scored.")
             elif not (uses_labels or traits.predicts_each_token):
-                log.warn(f"its labels are not used: for {traits.task}, only the two models' outputs are compared.")
+                hint = " For a classifier's accuracy, give `eval` --task classification." * traits.takes_raw_tensors
+                log.warn(
+                    f"its labels are not used: for {traits.task}, only the two models' outputs are compared.{hint}"
+                )
         for number, values in enumerate(zip(*arrays.values(), strict=True), 1):
             row, where = dict(zip(arrays, values, strict=True)), f"{path}, row {number}"
             given = row.pop("label", None)

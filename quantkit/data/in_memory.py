@@ -17,6 +17,10 @@ import numpy as np
 from quantkit.base.errors import InputError, brief
 
 _NAME = "data in memory"
+_AMBIGUOUS = (
+    "`data` has a tuple of arrays, which could be inputs, labels or samples. Give one array, or a dict of arrays by "
+    'input, as in {"x": x, "labels": y}.'
+)
 
 
 class InMemoryData(os.PathLike[str]):
@@ -72,6 +76,8 @@ def _write(data: Any, folder: Path) -> Path:
     """Arrays become an .npz file. Texts, pairs, rows, files and images become a table in JSON Lines."""
     if hasattr(data, "columns") and hasattr(data, "to_dict"):  # a pandas frame, which would iterate over its names
         data = {name: list(data[name]) for name in data.columns}
+    if _is_tuple_of_arrays(data):
+        raise InputError(_AMBIGUOUS)
     if not isinstance(data, Mapping):
         data = data if hasattr(data, "ndim") else list(data)
         if getattr(data, "ndim", 1) == 0 or not len(data):
@@ -93,6 +99,8 @@ def _write(data: Any, folder: Path) -> Path:
 
 def _columns(rows: Any) -> dict[str, Any]:
     first = rows[0]
+    if isinstance(first, tuple | list) and _is_tuple_of_arrays(tuple(first)):  # as a DataLoader gives
+        raise InputError(_AMBIGUOUS)
     if isinstance(first, Mapping):
         if not all(isinstance(row, Mapping) for row in rows):
             raise InputError("If one row of `data` is a dict, all must be.")
@@ -112,6 +120,10 @@ def _columns(rows: Any) -> dict[str, Any]:
         if is_image(first) or isinstance(first, os.PathLike)
         else "input": rows
     }
+
+
+def _is_tuple_of_arrays(value: Any) -> bool:
+    return isinstance(value, tuple) and bool(value) and getattr(value[0], "ndim", 0) > 0
 
 
 def _holds_numbers(column: Any) -> bool:

@@ -37,5 +37,6 @@ def open_samples(folder: Path, traits: Traits, options: DataOptions, *, calibrat
     if takes_media(traits):
         return open_media(folder, traits, options, split)
     if not traits.takes_text:
-        raise InputError(f"This model takes arrays. Give --data an .npz file that holds {', '.join(traits.inputs)}.")
+        names = ", ".join(traits.inputs)
+        raise InputError(f"This model takes arrays. Give --data an .npz file that holds {names}, from numpy.savez.")
     return (open_causal_text if traits.is_causal_lm else open_rows)(folder, traits, options, split)

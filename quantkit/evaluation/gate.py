@@ -119,7 +119,8 @@ def judge(requirement: Requirement, estimates: Mapping[str, Estimate], units: in
     value = None if estimate is None else getattr(estimate, requirement.bound)
     passed, needed = False, None
     if estimate is None:
-        reason = "it was not measured, as the data has no labels or too few" if units else "accuracy was not measured"
+        lacking = "it was not measured, as the data has no labels or too few, or the model no such output"
+        reason = lacking if units else "accuracy was not measured"
     elif not math.isfinite(estimate.value):
         reason = "the figure is not finite"
     elif value is None:

@@ -113,7 +113,7 @@ def _runs(file: Path, recipes: set[Path]) -> Iterator[JobRun]:
         "file": file,
         "model": _path_or_hub_id(folder, job, "model"),
         "loading": LoadOptions(
-            _text(job, "revision"), _path_or_hub_id(folder, job, "config"), _text(job, "architecture")
+            _text(job, "revision"), _path_or_hub_id(folder, job, "config"), _architecture(folder, job)
         ),
         "calibrate": _data_options(folder, _table(job.get("calibrate", {}), DATA_KEYS, "[calibrate]")),
         "data": _data_options(folder, job),
@@ -135,6 +135,13 @@ def _runs(file: Path, recipes: set[Path]) -> Iterator[JobRun]:
             tolerance=parse_tolerance(chosen.get("tolerance")),
             **shared,
         )
+
+
+def _architecture(folder: Path, job: TomlTable) -> str | None:
+    """With the path of its file if that is beside the job. Otherwise it is looked for as the flag's is."""
+    given = _text(job, "architecture")
+    place, _, name = (given or "").rpartition(":")
+    return f"{folder / place}:{name}" if place.endswith(".py") and os.path.isfile(folder / place) else given  # noqa: PTH113
 
 
 def _named_recipes(document: TomlTable, folder: Path) -> Iterator[Path]:

@@ -60,10 +60,20 @@ class Model(model.Model):
         return self.folder
 
     def _items(self, inputs: Any) -> tuple[list[Any], bool]:
+        traits = self.network.traits
         if isinstance(inputs, str | os.PathLike) or is_image(inputs):
+            if not (traits.takes_text or takes_media(traits)):
+                raise InputError(f"This model takes arrays, with samples on their first axis, not {brief(inputs)}.")
             return [inputs], True
+        if (
+            isinstance(inputs, tuple)
+            and list(map(type, inputs)) == [str, str]
+            and traits.takes_text
+            and not traits.is_embedder
+        ):
+            raise InputError("A tuple of two texts could be one pair or two inputs. Give [(a, b)] or [a, b].")
         if isinstance(inputs, Mapping) or hasattr(inputs, "detach") or getattr(inputs, "ndim", 0) > 1:
-            named = inputs if isinstance(inputs, Mapping) else {self.network.traits.inputs[0]: inputs}
+            named = inputs if isinstance(inputs, Mapping) else {traits.inputs[0]: inputs}
             arrays = {name: np.atleast_1d(as_array(values)) for name, values in named.items()}
             if len({len(array) for array in arrays.values()}) != 1:
                 raise InputError("Each input must have one row for each sample.")

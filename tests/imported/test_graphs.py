@@ -106,6 +106,47 @@ def test_each_output_has_its_own_figures(cli, tmp_path):
     )
 
 
+def test_an_output_of_one_number_has_no_cosine_distance(tmp_path):
+    b = Builder()
+    hidden = b.linear(b.input("x", "batch", 32), "first", 32, 32)
+    onnx.save(b.model(hidden=hidden, price=b.linear(hidden, "last", 32, 1)), tmp_path / "m.onnx")
+    x = np.random.default_rng(0).standard_normal((400, 32))
+    report = quantkit.evaluate(quantkit.quantize(tmp_path / "m.onnx", tmp_path / "small", bits=4), data=x).to_dict()
+    assert set(report["outputs"]["price"]) == {"relative_error", "sqnr_db"}
+    assert report["metrics"]["cosine_distance"] == report["outputs"]["hidden"]["cosine_distance"]
+
+
+def test_arrays_that_could_mean_two_things_are_refused_and_unused_labels_named(tmp_path):
+    small, x = quantkit.quantize(graphs.mlp(tmp_path / "m.onnx"), tmp_path / "small"), graphs.samples("mlp", 8)["x"]
+    for data in ((x,), [(row, 1) for row in x], [[x, np.ones(8)]]):
+        with pytest.raises(quantkit.InputError, match="a dict of arrays by input"):
+            quantkit.evaluate(small, data=data)
+    with pytest.raises(quantkit.InputError, match="takes arrays"):
+        quantkit.load(small).predict("x.npz")
+    with pytest.warns(quantkit.QuantkitWarning, match="labels are not used"):
+        quantkit.evaluate(small, data={"x": x, "labels": np.arange(8)})
+
+
+def test_a_classifier_of_arrays_gets_its_accuracy_on_request(cli, tmp_path):
+    b = Builder()
+    logits = b.linear(b.input("x", "batch", 32), "head", 32, 5)
+    onnx.save(b.model(y=logits), "m.onnx")
+    onnx.save(b.model(y=b.Softmax(logits)), "softmax.onnx")
+    x = np.random.default_rng(0).standard_normal((400, 32), np.float32)
+    before = in_runtime("m.onnx", {"x": x})["y"].argmax(axis=1)
+    np.savez("x.npz", x=x, labels=(labels := np.where(np.arange(400) < 300, before, (before + 1) % 5)))
+    small = quantkit.quantize("m.onnx", "small", bits=4)
+    assert "--task classification" in " ".join(cli("eval", small, "--data", "x.npz").err.split())
+    report = valid(cli("eval", small, "--data", "x.npz", "--task", "classification", "--json").json)
+    after = quantkit.load(small)(x).argmax(axis=1)
+    assert report["metrics"]["top1_agreement"]["value"] == pytest.approx((after == before).mean())
+    assert report["metrics"]["accuracy_delta"]["value"] == pytest.approx((after == labels).mean() - 0.75)
+    exported = quantkit.export_model(small, format="onnx", output="small.onnx")
+    assert cli("eval", exported, "--against", "m.onnx", "--data", "x.npz", "--task", "classification").status == 0
+    other = quantkit.quantize("softmax.onnx", "other")
+    assert cli("eval", other, "--data", "x.npz", "--task", "classification").refused("softmax")
+
+
 def test_a_baseline_catches_a_regression_with_several_outputs(tmp_path):
     file, data = graphs.with_data("recurrent", tmp_path)
     good, bad = (quantkit.quantize(file, tmp_path / str(bits), bits=bits) for bits in (8, 4))

@@ -85,7 +85,7 @@ def test_quantize_takes_a_module_and_leaves_it_as_it_was(tmp_path, torch):
 
     module, x = torch_models.seeded("mlp").train(), torch.randn(64, 64)
     before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-    small = quantkit.quantize(module, tmp_path / "small", preset="fast", data=x)
+    small = quantkit.quantize(torch.nn.DataParallel(module), tmp_path / "small", preset="fast", data=x)
     assert module.training
     assert all(torch.equal(tensor, before[name]) for name, tensor in module.state_dict().items())
     assert difference(quantkit.load(tmp_path / "small-float.safetensors")(x), module.eval()(x)) < 1e-4
@@ -111,6 +111,12 @@ def test_a_graph_that_differs_from_its_module_is_refused(tmp_path, torch):
 def test_a_failed_trace_names_the_operation(tmp_path, torch):
     module = linear_with(torch, lambda y: y + torch.special.zeta(y.abs() + 2, 2.0))
     with pytest.raises(InputError, match="zeta"):
+        quantkit.quantize(module, tmp_path / "small", data=torch.randn(4, 32))
+
+
+def test_a_branch_on_values_is_refused_with_the_way_out(tmp_path, torch):
+    module = linear_with(torch, lambda y: y if y.sum() > 0 else -y)
+    with pytest.raises(InputError, match="depends on a tensor's values"):
         quantkit.quantize(module, tmp_path / "small", data=torch.randn(4, 32))
 
 
@@ -208,6 +214,23 @@ def test_a_model_with_two_kinds_of_input_asks_for_them_and_is_traced_on_them(kin
     ours = float_model("m-int8")(**{name: x[:1] for name, x in inputs.items()})
     assert difference(ours[output] if kind == "clip" else ours, module(**inputs)[output][:1]) < 1e-4
     assert 0 < cli("eval", "--json").json["metrics"]["relative_error"]["value"] < 0.1
+
+
+def test_a_model_that_padding_changes_encodes_each_text_as_if_alone(tmp_path, torch):
+    import transformers
+
+    folder = write_model("bert-embeddings", tmp_path / "m")
+    vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
+    sizes = dict.fromkeys(("hidden_size", "embedding_size", "intermediate_size"), 64)
+    config = transformers.ConvBertConfig(
+        vocab_size=vocabulary, num_hidden_layers=1, num_attention_heads=4, initializer_range=0.15, **sizes
+    )
+    transformers.ConvBertModel(config).save_pretrained(folder)
+    model, texts = (
+        quantkit.load(quantkit.quantize(folder, tmp_path / "small")),
+        ["the cat", "the cat sat on the mat " * 3],
+    )
+    np.testing.assert_allclose(model.encode(texts), model.encode(texts, batch_size=1), atol=1e-5)
 
 
 def test_code_in_a_models_folder_is_never_run(cli, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import quantkit
 from quantkit.execution.cluster import LostUnitError
 from quantkit.workflows import job_runs
+from quantkit.workflows.jobs import read_jobs
 from quantkit.workflows.options import ExecutionOptions
 from support.files import contents, edit_tensors
 from support.kills import left_by_kills, plant, tree
@@ -61,6 +62,12 @@ def test_a_job_gives_what_the_two_commands_give(cli, jobs):
     report = quantkit.evaluate(by_hand, data=jobs / "text.txt", window=32, limit=6, require="kl<=0.5")
     assert report.to_dict() | {"model": "lm-fast"} == fast["report"]
     assert json.loads(Path("quantkit-batch/lm-fast/report.json").read_text()) == fast["report"]
+
+
+def test_a_jobs_architecture_file_is_found_beside_it(jobs):
+    (jobs / "net.py").touch()
+    (jobs / "own.toml").write_text('model = "../lm"\narchitecture = "net.py:Net"')
+    assert [run.loading.architecture for run in read_jobs(jobs / "own.toml")] == [f"{jobs.resolve() / 'net.py'}:Net"]
 
 
 def test_a_tightened_budget_is_judged_without_running_again(cli, jobs, steps):

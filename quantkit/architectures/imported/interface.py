@@ -18,6 +18,7 @@ from quantkit.base.errors import InputError, brief
 from quantkit.checkpoint import sidecars
 from quantkit.checkpoint.onnx_file import onnx_package
 
+NO_PADDING_KEY = "quantkit.no_padding"  # in the metadata of a graph whose outputs change with masked padding
 _PAST = "past_key_values"  # a decoder's KV cache, which is fed empty
 # For each kind of sample, the other inputs that follow from it.
 _DERIVED_INPUTS = {
@@ -173,6 +174,8 @@ def read_interface(graph: OnnxGraph, config: Config) -> Interface:
         traits = replace(traits, max_batch=1)
     if samples == "input_ids":
         traits = _with_tokens(traits, inputs, config)
+        if any(entry.key == NO_PADDING_KEY for entry in graph.model.metadata_props):
+            traits = replace(traits, max_batch=1)
     padding_id = config.get("pad_token_id", 0)
     usable = isinstance(padding_id, int) and 0 <= padding_id < (traits.vocabulary or 1)
     return Interface(traits, inputs, outputs, samples, fixed, padding_id if usable else 0)

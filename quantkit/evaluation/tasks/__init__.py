@@ -9,7 +9,7 @@ from quantkit.base.errors import InputError, check_choice
 from quantkit.evaluation.metrics import SIZE_FIGURES, SIZE_METRICS, WEIGHT_METRICS, Metric
 from quantkit.evaluation.tasks.base import Task
 from quantkit.evaluation.tasks.causal_lm import CausalLM
-from quantkit.evaluation.tasks.classification import ImageClassification, TextClassification
+from quantkit.evaluation.tasks.classification import ArrayClassification, ImageClassification, TextClassification
 from quantkit.evaluation.tasks.detection import ObjectDetection
 from quantkit.evaluation.tasks.embeddings import Embeddings
 from quantkit.evaluation.tasks.masked_lm import MaskedLM
@@ -29,6 +29,7 @@ TASKS: dict[str, type[Task]] = {
         Speech,
         ObjectDetection,
         Tensors,
+        ArrayClassification,
     )
 }
 

@@ -1,4 +1,4 @@
-"""Classification of a text, a pair of texts or an image. A single logit, such as a reranker's, is also a score."""
+"""Classification of a text, a pair of texts, an image or arrays. A single logit, as a reranker's, is also a score."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.backends import Backend
+from quantkit.architectures import Traits
+from quantkit.backends import Backend, on_backend, on_host
 from quantkit.backends.protocol import LogitComparison
 from quantkit.base.errors import InputError
 from quantkit.base.words import percent
-from quantkit.data import Inputs, Sample
+from quantkit.data import DataOptions, Inputs, Sample, Samples, open_samples
 from quantkit.data.samples import Label
 from quantkit.evaluation.accumulators import Accumulators, Count, TopK
 from quantkit.evaluation.tasks import examples
@@ -144,6 +145,36 @@ class TextClassification(Classification):
 
 class ImageClassification(Classification):
     name = output_kind = "image-classification"
+
+
+class ArrayClassification(Classification):
+    """For a user's own model of arrays. Nothing in its graph says that its output is logits, so `--task` does."""
+
+    name = "classification"
+
+    @classmethod
+    def accepts(cls, traits: Traits) -> bool:
+        return traits.takes_raw_tensors and [each.batch_axis for each in traits.outputs] in ([], [0])
+
+    def samples(self, options: DataOptions) -> Samples:
+        return open_samples(self.folder, replace(self.traits, task=self.name), options)
+
+    def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Accumulators:
+        if self.traits.outputs:
+            expected, actual = (
+                replace(side, tensors=[on_backend(ops, on_host(ops, logits)) for (logits,) in side.tensors])
+                for side in (expected, actual)
+            )
+        if len(shape := (logits := expected.tensors[0]).shape) > 2 or logits.dtype.kind != "f":
+            found = f"{logits.dtype} of shape {list(shape)}"
+            raise InputError(f"--task classification needs logits, [samples, classes], and the model gives {found}.")
+        if len(shape) == 2 and shape[1] > 1 and _are_probabilities(on_host(ops, logits)):
+            raise InputError("--task classification needs logits, and the model gives probabilities. Drop its softmax.")
+        return super().score(ops, samples, expected, actual)
+
+
+def _are_probabilities(values: np.ndarray) -> bool:
+    return bool(values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=1e-5))
 
 
 def _binary_logits(logits: np.ndarray) -> np.ndarray:

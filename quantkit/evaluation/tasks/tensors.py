@@ -43,10 +43,13 @@ class Tensors(Task):
                 continue
             rows = [_as_rows(*pair) for pair in pairs]
             powers.append(np.concatenate([noise_and_signal(*row) for row in rows], axis=1))
-            distances.append(np.concatenate([cosine_distances(*row) for row in rows]))
+            # An imported model's single number has no direction to compare.
+            has_direction = np.array([row[0].size > 1 or not self.traits.outputs for row in rows])
+            distances.append(has_direction * np.concatenate([cosine_distances(*row) for row in rows]))
             accumulated |= {
                 f"noise_ratio {name}": Mean.of(*powers[-1]),
                 f"cosine_distance {name}": Mean.of(distances[-1]),
+                f"vectors {name}": Count(int(has_direction.sum())),
             }
         each: ErrorsByMetric = {"element_agreement": tuple(np.sum(mismatches, axis=0))} if mismatches else {}
         errors = np.max(
@@ -140,8 +143,7 @@ def _metrics(accumulated: Accumulators, output: str) -> dict[str, Estimate]:
     if same := accumulated.get(f"element_agreement {output}"):
         return {"element_agreement": same.proportion()}
     noise = accumulated[f"noise_ratio {output}"]
-    return {
-        "relative_error": noise.estimate().map(math.sqrt),
-        "sqnr_db": sqnr(noise),
-        "cosine_distance": accumulated[f"cosine_distance {output}"].estimate(),
-    }
+    metrics = {"relative_error": noise.estimate().map(math.sqrt), "sqnr_db": sqnr(noise)}
+    if accumulated[f"vectors {output}"].value:
+        metrics["cosine_distance"] = accumulated[f"cosine_distance {output}"].estimate()
+    return metrics

@@ -28,6 +28,10 @@ from quantkit.checkpoint.stored import FLOAT_DTYPES, StoredTensor
 
 # These would make timm download weights, or unpickle a file that the config names.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir", "pretrained_cfg", "pretrained_cfg_overlay")
+_VALUE_DEPENDENT_HINT = (
+    "torch cannot trace a branch or a size that depends on a tensor's values, as a packed sequence's does. Use padding "
+    "and masks, or give an ONNX file."
+)
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,11 @@ def quietly(doing: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
+        hint = f" {_VALUE_DEPENDENT_HINT}" if "FakeTensor" in str(cause) or "data-dependent" in str(cause) else ""
         if own := errors.user_code_error(cause):
-            raise InputError(f"{doing} failed at {str(own)[:600]}") from error
+            raise InputError(f"{doing} failed at {str(own)[:600]}.{hint}") from error
         text = " ".join(str(cause).strip().split("\n\n")[0].split())[:400]
-        raise InputError(f"{doing} failed ({type(cause).__name__}: {text}).") from error
+        raise InputError(f"{doing} failed ({type(cause).__name__}: {text}).{hint}") from error
     finally:
         logging.disable(level)
 
@@ -113,7 +118,10 @@ def own_module(builder: Callable[[], Any], checkpoint: Checkpoint) -> LoadedModu
 
 def detached_copy(module: Any) -> Any:
     """A copy in float32, on the CPU and in eval mode, so that the caller's module stays as it is."""
-    return copy.deepcopy(getattr(module, "_orig_mod", module)).cpu().float().eval()
+    nn, module = torch_package().nn, getattr(module, "_orig_mod", module)  # as torch.compile wraps it
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return detached_copy(module.module)
+    return copy.deepcopy(module).cpu().float().eval()
 
 
 def _load(module: Any, tensors: Mapping[str, Any], where: object) -> None:

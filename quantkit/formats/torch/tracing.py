@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from quantkit.architectures.config import Config
+from quantkit.architectures.imported.interface import NO_PADDING_KEY
 from quantkit.architectures.imported.model import import_graph
 from quantkit.architectures.imported.onnx_graph import parse_graph
 from quantkit.architectures.model import Model
@@ -54,6 +55,8 @@ def trace(loaded: LoadedModule, checkpoint: Checkpoint, inputs: Inputs, any_size
         elif axis == 0 and len(axes) == len(inputs):
             _check_samples_are_independent(model, inputs, expected)
             small = {name: array[:1] for name, array in inputs.items()}
+    if loaded.is_transformers and _depends_on_padding(loaded, inputs):
+        proto.metadata_props.add(key=NO_PADDING_KEY, value="1")
     return serialized(proto, where)
 
 
@@ -108,6 +111,18 @@ def _is_free(loaded: LoadedModule, model: Model, inputs: Inputs, axes: list[_Axi
         )
         return False
     return is_taken
+
+
+def _depends_on_padding(loaded: LoadedModule, inputs: Inputs) -> bool:
+    """Whether padding changes a text's outputs in spite of the mask, as it does through a convolution."""
+    if not {"input_ids", "attention_mask"} <= inputs.keys() <= {"input_ids", "attention_mask", "token_type_ids"}:
+        return False
+    padded, length = {name: array[-1:] for name, array in inputs.items()}, int(inputs["attention_mask"][-1].sum())
+    with contextlib.suppress(InputError):  # it may take one length alone
+        alone = run_module(loaded, {name: array[:, :length] for name, array in padded.items()})
+        cut = {name: y[tuple(map(slice, alone[name].shape))] for name, y in run_module(loaded, padded).items()}
+        return _difference(alone, cut) is not None
+    return False
 
 
 def _check_samples_are_independent(model: Model, inputs: Inputs, together: Mapping[str, np.ndarray]) -> None:
