@@ -29,8 +29,8 @@ from quantkit.checkpoint.stored import FLOAT_DTYPES, StoredTensor
 # These would make timm download weights, or unpickle a file that the config names.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir", "pretrained_cfg", "pretrained_cfg_overlay")
 _VALUE_DEPENDENT_HINT = (
-    "torch cannot trace a branch or a size that depends on a tensor's values, as a packed sequence's does. Use padding "
-    "and masks, or give an ONNX file."
+    "torch cannot trace a branch or a size that depends on a tensor's values, as packed sequences and routed "
+    "experts have. In your own module, use padding and masks."
 )
 
 
