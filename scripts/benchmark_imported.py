@@ -8,14 +8,12 @@ that one's. It needs torch and transformers, to export ResNet-50. Exits 1 if eit
 
 from __future__ import annotations
 
-import argparse
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from benchmarks.encoder_peers import onnx_float
-from benchmarks.harness import interleave, timed
+from benchmarks.harness import interleave, parser_with_data, timed
 
 import quantkit
 from quantkit.checkpoint import locate
@@ -24,10 +22,7 @@ MINILM, MINILM_ONNX, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", type=Path, help="a folder for the models that it makes")
-    for kind in ("texts", "images"):
-        parser.add_argument(f"--{kind}", nargs=2, metavar=("CALIBRATION", "TEST"), required=True)
+    parser = parser_with_data(__doc__)
     parser.add_argument("--presets", nargs="+", default=["plain", "fast", "accurate"])
     parser.add_argument("--repeats", type=int, default=31)
     parser.add_argument("--threads", type=int, default=2)

@@ -23,6 +23,7 @@ import numpy as np
 import onnx
 import torch
 import transformers
+from benchmarks.harness import parser_with_data
 from onnxruntime import quantization
 
 import quantkit
@@ -194,10 +195,7 @@ def check(name: str, options: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", type=Path, help="a folder for the models that it makes")
-    for kind in ("texts", "images"):
-        parser.add_argument(f"--{kind}", nargs=2, metavar=("CALIBRATION", "TEST"), required=True)
+    parser = parser_with_data(__doc__)
     parser.add_argument("--detector-images", type=int, default=32)
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--presets", nargs="+", choices=("plain", "fast", "accurate"), default=["plain", "fast"])

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 from benchmarks.encoder_peers import Inputs, onnx_float, onnx_int8, onnx_runner
+from benchmarks.harness import parser_with_data
 
 import quantkit
 from quantkit.data import DataOptions, collate, open_samples
@@ -91,10 +92,7 @@ def check(name: str, options: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", type=Path, help="a folder for the models that it makes")
-    for kind in ("texts", "images"):
-        parser.add_argument(f"--{kind}", nargs=2, metavar=("CALIBRATION", "TEST"), required=True)
+    parser = parser_with_data(__doc__)
     parser.add_argument("--image-limit", type=int, default=200)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--presets", nargs="+", choices=("plain", "fast", "accurate"), default=["plain"])

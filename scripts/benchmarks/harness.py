@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import statistics
 import subprocess
 import sys
@@ -45,6 +46,15 @@ class Table:
     def markdown(self) -> str:
         lines = [self.columns, ["---"] * len(self.columns), *self.rows]
         return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def parser_with_data(description: str) -> argparse.ArgumentParser:
+    """For a script that takes a work folder, and texts and images to calibrate and to test on."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("work", type=Path, help="a folder for the models that it makes")
+    for kind in ("texts", "images"):
+        parser.add_argument(f"--{kind}", nargs=2, metavar=("CALIBRATION", "TEST"), required=True)
+    return parser
 
 
 def timed(work: Callable[[], object]) -> Trial:
