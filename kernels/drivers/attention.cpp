@@ -24,7 +24,7 @@ struct Sequence {
   int64_t first_token, tokens;
   int64_t first_key;  // where its first token lies in the KV cache
   int64_t room, room_before;
-  int64_t keys;  // of its first tokens; the others are padding
+  int64_t keys;  // how many of its tokens are keys; the rest are padding
 };
 
 // A query is one head of one token. Those that share a KV head are counted token by token, and fill groups together.

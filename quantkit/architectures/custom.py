@@ -40,8 +40,10 @@ def is_torch_module(value: object) -> bool:
 def builds_torch_module(target: Callable[..., object]) -> bool:
     """Whether it is a torch module, a class of them, or a function that takes no config and weights."""
     torch = sys.modules.get("torch")
-    if is_torch_module(target) or isinstance(target, type):
-        return is_torch_module(target) or (torch is not None and issubclass(target, torch.nn.Module))  # type: ignore[arg-type]
+    if is_torch_module(target):
+        return True
+    if isinstance(target, type):
+        return torch is not None and issubclass(target, torch.nn.Module)
     try:
         signature = inspect.signature(target)
         signature.bind()

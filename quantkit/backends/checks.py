@@ -40,9 +40,9 @@ def check_shape(x: Tensor | None, shape: tuple[int, ...]) -> None:
         raise InputError(f"Expected a tensor of shape {list(shape)}, not {list(x.shape)}.")
 
 
-def check_key_counts(key_counts: Tensor | None, count: int, is_bidirectional: bool) -> None:
+def check_key_counts(key_counts: Tensor | None, count: int, supported: bool) -> None:
     check_shape(key_counts, (count,))
-    if key_counts is not None and not is_bidirectional:
+    if key_counts is not None and not supported:
         raise InputError("Key counts are for attention with no cache, causal mask or window.")
 
 

@@ -140,25 +140,17 @@ def _weights_in(folder: Path) -> Path:
     found = found or [name for name in names if name.lower().endswith(".safetensors")]
     if any(_SHARD_NUMBER.search(Path(name).stem) for name in found):
         raise InputError(f"{folder}: holds shards, but not their index (model{INDEX_SUFFIX}).")
+    found = found or [name for name in hub.USUAL_ONNX if (folder / name).is_file()][:1]
+    found = found or [name for name in names if is_onnx(folder / name)]
     if len(found) > 1:
         raise InputError(f"{folder}: holds several models ({', '.join(found[:4])}). Name the file that you mean.")
     if found:
         return folder / found[0]
-    if graph := _onnx_in(folder):
-        return graph
     if adapter := _adapter_in(folder):
         raise adapter_error(adapter)
     if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
         raise InputError(f"{folder}: {pickles[0]} is a pickle, which quantkit never loads. Convert it to safetensors.")
     raise InputError(f"{folder}: holds no safetensors file, and no ONNX file.")
-
-
-def _onnx_in(folder: Path) -> Path | None:
-    usual = [folder / name for name in hub.USUAL_ONNX if (folder / name).is_file()]
-    found = usual[:1] or sorted(path for path in folder.iterdir() if is_onnx(path) and not path.name.startswith("."))
-    if len(found) > 1:
-        raise InputError(f"{folder}: holds several models ({', '.join(path.name for path in found[:4])}). Name one.")
-    return found[0] if found else None
 
 
 def _named_by_config(folder: Path) -> str | None:

@@ -167,7 +167,7 @@ def serialized(model: Any, where: object) -> bytes:
             each.ClearField("doc_string")
             each.ClearField("metadata_props")
     model.ir_version = min(max(model.ir_version, 4), 10)  # 4 freed initializers from being inputs too
-    _check_graph_bytes(model.ByteSize(), where)
+    check_graph_bytes(model.ByteSize(), where)
     return bytes(model.SerializeToString(deterministic=True))
 
 
@@ -178,7 +178,7 @@ def replace_items(field: Any, items: list[Any]) -> None:
     field.extend(copies)
 
 
-def _check_graph_bytes(count: int, where: object) -> None:
+def check_graph_bytes(count: int, where: object) -> None:
     if count > limits.GRAPH_BYTES:
         raise InputError(f"{where}: its graph, weights aside, is over the limit of {limits.GRAPH_BYTES:,} bytes.")
 
@@ -227,7 +227,7 @@ def _stored(path: Path, tensor: Any) -> StoredTensor:
 def _read_remaining_data(path: Path, model: Any) -> None:
     """Put the values of all tensors but the weights back into the graph."""
     external = [(tensor, _span(path, tensor)) for tensor in tensors_in(model.graph) if tensor.external_data]
-    _check_graph_bytes(sum(length for _, (_, _, length) in external), path)
+    check_graph_bytes(sum(length for _, (_, _, length) in external), path)
     for tensor, (source, offset, length) in external:
         with source.open("rb") as file:
             file.seek(offset)
@@ -260,7 +260,7 @@ class _Scanner:
                 parts += [varint(tag), varint(len(content)), content]
             else:
                 self._copied += stop - start
-                _check_graph_bytes(self._copied, self._path)
+                check_graph_bytes(self._copied, self._path)
                 self._file.seek(start)
                 parts.append(self._file.read(stop - start))
             start = stop

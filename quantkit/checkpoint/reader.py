@@ -10,14 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from quantkit.base import limits, progress
+from quantkit.base import progress
 from quantkit.base.documents import read_json_object
 from quantkit.base.errors import InputError, brief
 from quantkit.checkpoint import sidecars
 from quantkit.checkpoint.container import Header, check_tensor_count, read_header
 from quantkit.checkpoint.format import GRAPH_TENSOR, QuantizationRecord, StoredQTensor, content_hash, read_manifest
 from quantkit.checkpoint.locate import Location, adapter_error, locate, with_borrowed
-from quantkit.checkpoint.onnx_file import is_onnx, read_onnx
+from quantkit.checkpoint.onnx_file import check_graph_bytes, is_onnx, read_onnx
 from quantkit.checkpoint.stored import FLOAT_DTYPES, NARROW_FLOAT_BITS, StoredTensor
 from quantkit.execution import Threads
 
@@ -170,7 +170,8 @@ def _open_safetensors(location: Location) -> Checkpoint:
 
 def _read_graph(tensor: StoredTensor, checksum: str | None) -> bytes:
     """The graph is parsed before the weights are verified, so its own checksum is verified here."""
-    if tensor.nbytes > limits.GRAPH_BYTES or checksum not in (None, tensor.checksum()):
+    check_graph_bytes(tensor.nbytes, tensor.file)
+    if checksum not in (None, tensor.checksum()):
         raise InputError(f"{tensor.file}: damaged, as the checksum of its graph differs. Copy or quantize it again.")
     return tensor.load().tobytes()
 

@@ -1,4 +1,4 @@
-"""Reading one tensor from a safetensors file."""
+"""Reading one tensor from a safetensors or ONNX file."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def stamp_of(status: os.stat_result) -> tuple[int, int]:
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
-    """A `WeightSource` for one safetensors entry. `stamp` is the file's size and mtime when its header was read."""
+    """A `WeightSource` for one tensor in a file. `stamp` is the file's size and mtime when its header was read."""
 
     file: Path
     stamp: tuple[int, int]

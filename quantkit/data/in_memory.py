@@ -113,13 +113,9 @@ def _columns(rows: Any) -> dict[str, Any]:
         return {"sentence1": [row[0] for row in rows], "sentence2": [row[1] for row in rows]}
     if isinstance(first, list) and first and isinstance(first[0], Mapping):
         return {"messages": rows}
-    return {
-        "text"
-        if isinstance(first, str)
-        else "file"
-        if is_image(first) or isinstance(first, os.PathLike)
-        else "input": rows
-    }
+    if isinstance(first, str):
+        return {"text": rows}
+    return {"file" if is_image(first) or isinstance(first, os.PathLike) else "input": rows}
 
 
 def _is_tuple_of_arrays(value: Any) -> bool:

@@ -86,9 +86,8 @@ class Settings:
         # A tensor of the role "other" keeps this setting, as --config may later make it run as a layer.
         if self.activations == "float" or tensor.role == "embedding" or not scheme.format.has_kernel:
             return InputPlan("float")
-        if (
-            tensor.is_depthwise and self.activations == "dynamic"
-        ):  # its kernels sum in float, so int8 would gain nothing
+        # Depthwise kernels accumulate in float, so int8 activations would gain nothing.
+        if tensor.is_depthwise and self.activations == "dynamic":
             return InputPlan("float")
         affine = self.affine_activations or tensor.after_relu  # a symmetric range would leave half the values unused
         return InputPlan("dynamic", affine=affine and scheme.granularity != "block")

@@ -110,7 +110,10 @@ def quantize(
 
 
 def tracing_notes(loaded: LoadedModel, architecture: object) -> dict[str, Any]:
-    """Why a model has no graph, for `eval` to repeat; or its --architecture, never run, to suggest commands."""
+    """Notes for the output's record: why the model cannot be run, or the --architecture that it was traced from.
+
+    `eval` shows the reason. The architecture is only quoted in suggested commands, and is never imported.
+    """
     if loaded.architecture is None:
         return {"why_unknown": loaded.why_unknown}
     return {"architecture": architecture} if loaded.checkpoint.graph and isinstance(architecture, str) else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -91,11 +91,8 @@ def _key_counts(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
 
 
 def fuse_projections(program: Program) -> None:
-    """Make one matmul of each attention's q, k and v layers, where they have one input and only nodes read them too."""
-    readers: dict[str, list[Step]] = defaultdict(list)
-    for step in program.steps:
-        for name in step.inputs:
-            readers[name] += [] if isinstance(step, Operator) else [step]
+    """Make one matmul of each attention's q, k and v layers, if they share an input and feed no other kernel."""
+    kernel_reads = Counter(name for step in program.steps if not isinstance(step, Operator) for name in step.inputs)
     changes: dict[Step, list[Step]] = {}
     for step in (step for step in program.steps if isinstance(step, SelfAttention)):
         reshapes = [each for name in step.operands[:3] if isinstance(each := program.producers.get(name), Reshape)]
@@ -104,7 +101,7 @@ def fuse_projections(program: Program) -> None:
         if len(set(layers)) != 3 or len(forms) != 1 or len(layers[0].inputs) != 1 or layers[0].activation:
             continue
         names = [each.outputs[0] for each in (*layers, *reshapes)]
-        if all(len(readers[name]) == 1 and name not in program.outputs for name in names):  # kernels take no views
+        if all(kernel_reads[name] == 1 and name not in program.outputs for name in names):  # kernels take no views
             fused = QkvProjection([each.layer for each in layers]).at(
                 layers[0].inputs, [program.new_name(), *names[:3]]
             )

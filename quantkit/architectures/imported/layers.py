@@ -250,7 +250,7 @@ def _expand_transposed_convolution(program: Program, step: Step) -> list[Step] |
     """The sum is a transposed convolution with one-hot filters (col2im), which keeps the node's own attributes."""
     if not isinstance(step, _TransposedConvolution):
         return None
-    channels, columns = step.layer.outputs // math.prod(step.kernel), program.new_name()
+    channels, columns = _channels(step), program.new_name()
     filters = _one_hot_filters(program, channels, step.kernel)
     bias = [] if step.bias is None else [program.add_constant(step.bias.astype(np.float32))]
     total = _grouped_copy(program, step.original, [columns, filters.outputs[0], *bias], step.outputs[0], channels)

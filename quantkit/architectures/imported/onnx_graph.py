@@ -29,7 +29,8 @@ FLOAT = 1
 PROBE_BATCH = 3
 Dims = tuple[int | None, ...]
 
-_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")  # those that ONNX Runtime has built in
+DEFAULT_DOMAINS = ("", "ai.onnx")
+_DOMAINS = (*DEFAULT_DOMAINS, "ai.onnx.ml", "com.microsoft")  # those that ONNX Runtime has built in
 _PROBE_SIZE, _PROBE_STEP = 224, 32  # sizes that any stride of an image model divides
 
 
@@ -45,7 +46,7 @@ class OnnxGraph:
         self.inputs = [each for each in graph.input if each.name not in self.tensor_names]
         self.outputs = [each.name for each in graph.output]
         self.initializers = {each.name: each for each in graph.initializer}
-        self.opset = max((each.version for each in model.opset_import if each.domain in _DOMAINS[:2]), default=0)
+        self.opset = max((each.version for each in model.opset_import if each.domain in DEFAULT_DOMAINS), default=0)
 
     def at_opset(self, opset: int) -> OnnxGraph:
         """The same graph in that version of ONNX's operators, unless it has a later one."""

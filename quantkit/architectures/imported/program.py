@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.imported.onnx_graph import OnnxGraph, free_names
+from quantkit.architectures.imported.onnx_graph import DEFAULT_DOMAINS, OnnxGraph, free_names
 from quantkit.architectures.imported.runtime import Subgraph
 from quantkit.architectures.imported.steps import Loader, Region, RegionCode, ShapeRegion, Step
 from quantkit.base.errors import InputError, as_input_error, brief
@@ -32,7 +32,7 @@ class Operator(Step):
     """An ONNX node that has not been replaced. `op` is empty for one outside the default domain."""
 
     def __init__(self, proto: Any) -> None:
-        self.proto, self.op = proto, proto.op_type if proto.domain in ("", "ai.onnx") else ""
+        self.proto, self.op = proto, proto.op_type if proto.domain in DEFAULT_DOMAINS else ""
         self.inputs, self.outputs = tuple(free_names(proto)), tuple(filter(None, proto.output))
 
     def input(self, position: int) -> str:

@@ -1,4 +1,4 @@
-"""ONNX Runtime, which runs the nodes that quantkit has no kernel for, a connected run of them at a time."""
+"""ONNX Runtime, which runs the nodes that quantkit has no kernel for, one subgraph at a time."""
 
 from __future__ import annotations
 

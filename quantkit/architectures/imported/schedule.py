@@ -9,7 +9,7 @@ from quantkit import nn
 from quantkit.architectures.imported.program import Operator, Program
 from quantkit.architectures.imported.steps import ChangeLayout, Constant, Step
 
-_BLOCK_LAYERS = 4  # a block has from this many weighted steps to twice as many, unless it shares weights
+_BLOCK_LAYERS = 4  # the fewest layers in any block but the last; most have no more than twice as many
 
 
 class Block(nn.Module):

@@ -84,10 +84,8 @@ class Task:
     def inputs(self, samples: Sequence[Sample]) -> list[Inputs]:
         """The padded batches that both models run for these samples."""
         every = [inputs for sample in samples for inputs in (sample.inputs, sample.second) if inputs]
-        groups, size = (
-            (list(alike) for _, alike in groupby(every, _unpaddable_shapes)),
-            self.traits.max_batch or len(every),
-        )
+        groups = (list(alike) for _, alike in groupby(every, _unpaddable_shapes))
+        size = self.traits.max_batch or len(every)
         return [collate(alike[start : start + size]) for alike in groups for start in range(0, len(alike), size)]
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Accumulators:

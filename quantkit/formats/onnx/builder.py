@@ -40,7 +40,7 @@ class GraphBuilder:
 
     def __init__(self, store: Callable[[str, np.ndarray], None], prefix: str = "") -> None:
         self.nodes: dict[OnnxNode, str] = {}
-        self._store, self._prefix = store, prefix  # which starts each name that this makes
+        self._store, self._prefix = store, prefix  # the prefix starts every generated name
         self._stored_constants: set[str] = set()
         self._constants: dict[str, np.ndarray] = {}
         self._weights: dict[str, int] = {}

@@ -32,8 +32,8 @@ def named_outputs(loaded: LoadedModule, inputs: Mapping[str, Any]) -> dict[str, 
     if not loaded.is_transformers:
         found = dict(_tensors_in(loaded.module(**inputs), ""))
         return {f"{name}_output" if name in inputs else name: tensor for name, tensor in found.items()}
-    caches = {"use_cache": False} if hasattr(loaded.module.config.get_text_config(), "use_cache") else {}
-    result = loaded.module(**inputs, **(caches if "use_cache" in loaded.parameters else {}), return_dict=True)
+    has_cache = hasattr(loaded.module.config.get_text_config(), "use_cache") and "use_cache" in loaded.parameters
+    result = loaded.module(**inputs, **({"use_cache": False} if has_cache else {}), return_dict=True)
     found = {name: value for name, value in result.items() if torch_package().is_tensor(value)}
     # transformers adds hidden states to a head's outputs, and a pooler that is often untrained to a text encoder's.
     wanted: tuple[str, ...] = ("logits", "pred_boxes", "pred_masks") if "logits" in found else ()
@@ -56,7 +56,7 @@ def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def run_module(loaded: LoadedModule, inputs: Inputs) -> dict[str, np.ndarray]:
     torch = torch_package()
-    # Its fast path turns padding into zeros, which neither training nor any export does.
+    # torch's attention fast path turns padding into zeros, which neither training nor any export does.
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -122,7 +122,7 @@ def export_graph(
 
 @contextlib.contextmanager
 def _recurrent_layers_of_any_length(module: Any) -> Iterator[None]:
-    """The exporter applies these to its first pass alone. Its second unrolls an LSTM or GRU, fixing the length."""
+    """Keep LSTMs and GRUs as loops in the exporter's second pass, which would unroll them and fix the length."""
     with contextlib.ExitStack() as stack:
         if any(isinstance(each, torch_package().nn.RNNBase) for each in module.modules()):
             patches = importlib.import_module("torch.export._patches")
