@@ -46,6 +46,7 @@ add_library(kernels STATIC
   kernels/drivers/attention.cpp
   kernels/drivers/cached_matmul.cpp
   kernels/drivers/conv.cpp
+  kernels/drivers/delta_net.cpp
   kernels/drivers/depthwise.cpp
   kernels/drivers/group_norm.cpp
   kernels/drivers/image_inputs.cpp

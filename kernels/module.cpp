@@ -15,6 +15,7 @@
 
 #include "drivers/attention.h"
 #include "drivers/conv.h"
+#include "drivers/delta_net.h"
 #include "drivers/depthwise.h"
 #include "drivers/group_norm.h"
 #include "drivers/images.h"
@@ -158,7 +159,8 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // shared backends live until the process ends
   nb::register_exception_translator(translate);
 
-  bind_enum<Activation>(module, "Activation", {"none", "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid"});
+  bind_enum<Activation>(module, "Activation",
+                        {"none", "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid", "quick_gelu"});
   bind_enum<NormKind>(module, "NormKind", {"layer", "rms", "l2"});
   bind_enum<TokenPooling>(module, "TokenPooling", {"first", "last", "mean", "max", "mean_sqrt_len", "weighted_mean"});
 
@@ -179,9 +181,12 @@ NB_MODULE(_native, module) {
            "eps"_a);
   nb::class_<Attention>(module, "Attention")
       .def(nb::init<int64_t, int64_t, int64_t, double, bool, optional<int64_t>, OptionalTensor, double, optional<Norm>,
-                    optional<Norm>, OptionalTensor>(),
+                    optional<Norm>, OptionalTensor, optional<int64_t>, double, OptionalTensor>(),
            "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "causal"_a, "window"_a.none(), "frequencies"_a.none(),
-           "rotary_gain"_a, "query_norm"_a.none(), "key_norm"_a.none(), "relative_bias"_a.none());
+           "rotary_gain"_a, "query_norm"_a.none(), "key_norm"_a.none(), "relative_bias"_a.none(), "lookahead"_a.none(),
+           "softcap"_a, "sinks"_a.none());
+  nb::class_<DeltaNet>(module, "DeltaNet")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, Tensor, Tensor, Tensor, Norm>());
   nb::class_<KvCache>(module, "KvCache").def(nb::init<const Engine&, const Attention&, int64_t, int64_t>());
   nb::class_<Window>(module, "Window").def(nb::init<Pair, Pair, Pair, std::array<int64_t, 4>>());
   nb::class_<Conv>(module, "Conv")
@@ -201,16 +206,20 @@ NB_MODULE(_native, module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const std::string&, int>())
       .def("linear", linear, "x"_a, "matrix"_a, "activation"_a, "residual"_a.none(), without_gil)
+      .def("grouped_linear", grouped_linear, without_gil)
       .def("embed", embed, without_gil)
       .def("norm", norm, without_gil)
       .def("attention", attention, "qkv"_a, "layer"_a, "offsets"_a, "positions"_a, "cache"_a.none(),
            "key_counts"_a.none(), without_gil)
+      .def("delta_net", delta_net, "x"_a, "gates"_a, "layer"_a, "offsets"_a, "state"_a.none(), without_gil)
       .def("pool_tokens", pool_tokens, without_gil)
       .def("activate", activate, without_gil)
       .def("add", add, without_gil)
       .def("multiply", multiply, without_gil)
+      .def("scale", scale, without_gil)
       .def("concat", concat, without_gil)
       .def("take_rows", take_rows, without_gil)
+      .def("sum_rows", sum_rows, without_gil)
       .def("prepend_row", prepend_row, without_gil)
       .def("group_norm", group_norm, without_gil)
       .def("group_norm_backward", group_norm_backward, without_gil)

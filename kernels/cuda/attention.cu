@@ -114,7 +114,7 @@ KERNEL void __launch_bounds__(SLICE) attend_split(const float* qkv, Partial* par
     }
     const float before = largest;
     UNROLL for (int k = 0; k < KEYS; ++k) {
-      scores[k] = across_lanes(scores[k], Sum()) * layer.scale;
+      scores[k] = layer.score(across_lanes(scores[k], Sum()));
       if (layer.relative_bias) scores[k] += layer.bias(head, first + k - position);
       if (first + k >= end) scores[k] = -infinity();
       largest = fmaxf(largest, scores[k]);
@@ -185,7 +185,7 @@ KERNEL void __launch_bounds__(32 * GROUP_WARPS, 2)
       }
     }
     const int key = first + lane % KEYS;
-    float score = transposed_sums(dots) * layer.scale;
+    float score = layer.score(transposed_sums(dots));
     if (layer.relative_bias) score += layer.bias(head + min(lane / KEYS, heads - 1), key - position);
     if (key >= end) score = -infinity();
     const float top = across_lanes(larger(largest, score), Largest(), KEYS);
@@ -212,11 +212,13 @@ KERNEL void __launch_bounds__(32 * GROUP_WARPS, 2)
 }
 
 // The grid is [tokens x heads, slices of a head]. There are at most 16 splits.
-KERNEL void __launch_bounds__(SLICE) join_splits(const Partial* partials, float* y, int splits, int head_dim) {
+KERNEL void __launch_bounds__(SLICE) join_splits(const Partial* partials, float* y, int splits, Attention layer) {
   enter();
+  const int head_dim = layer.head_dim;
   const Partial* own = partials + (i64(blockIdx.x) * gridDim.y + blockIdx.y) * splits;
   const int at = blockIdx.y * SLICE + threadIdx.x;
   float largest, total;
   const float sum = merged<16>(own, splits, threadIdx.x, largest, total);
-  if (at < head_dim) y[i64(blockIdx.x) * head_dim + at] = sum / total;
+  if (at < head_dim)
+    y[i64(blockIdx.x) * head_dim + at] = sum / (total + layer.sink_weight(blockIdx.x % layer.heads, largest));
 }

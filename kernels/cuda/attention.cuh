@@ -4,14 +4,22 @@
 
 struct Attention {
   const float* relative_bias;  // [heads, 2 * reach + 1], or null
-  int heads, kv_heads, head_dim, causal, window, max_distance;
-  float scale;
+  const float* sinks;          // [heads], or null
+  int heads, kv_heads, head_dim, window, max_distance;
+  int lookahead;  // how many keys past its own a query sees, or -1 for all
+  float scale, softcap;
 
   INLINE int input_width() const { return (heads + 2 * kv_heads) * head_dim; }
 
   // The keys that the query at `position` sees are those from `first_seen` up to `end_seen`, of `keys`.
   INLINE int first_seen(int position) const { return window ? max(position - window + 1, 0) : 0; }
-  INLINE int end_seen(int position, int keys) const { return causal ? min(position + 1, keys) : keys; }
+  INLINE int end_seen(int position, int keys) const {
+    return lookahead < 0 ? keys : min(position + 1 + lookahead, keys);
+  }
+
+  INLINE float score(float dot) const { return softcap ? softcap * tanhf(dot * scale / softcap) : dot * scale; }
+  // What a head's sink adds to the softmax's denominator, where the score `largest` weighs 1.
+  INLINE float sink_weight(int head, float largest) const { return sinks ? expf(sinks[head] - largest) : 0.f; }
 
   INLINE float bias(int head, int distance) const {
     return relative_bias[head * (2 * max_distance + 1) + max_distance +

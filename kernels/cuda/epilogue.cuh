@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 // One more than the index in specs.ACTIVATION_FUNCTIONS.
-enum Activation { NONE, RELU, GELU, GELU_TANH, SILU, TANH, SIGMOID };
+enum Activation { NONE, RELU, GELU, GELU_TANH, SILU, TANH, SIGMOID, QUICK_GELU };
 
 struct Output {
   float* values;  // [rows, columns], or half as wide where gated
@@ -28,8 +28,8 @@ INLINE void activate_side(float (&v)[Rows][Pairs][2], int activation) {
   } else if (activation == TANH) {
     apply<Side>(v, [](float x) { return tanhf(x); });
   } else if (activation != NONE) {
-    // The other three are x or 1, times the sigmoid of a cubic: (1 + tanh(u)) / 2 is sigmoid(2u).
-    const float linear = activation == GELU_TANH ? 1.59576912f : 1.f;
+    // The others are x or 1, times the sigmoid of a cubic: (1 + tanh(u)) / 2 is sigmoid(2u).
+    const float linear = activation == GELU_TANH ? 1.59576912f : activation == QUICK_GELU ? 1.702f : 1.f;
     const float cubic = activation == GELU_TANH ? 0.0713548163f : 0.f;
     apply<Side>(v, [=](float x) {
       const float argument = x * fmaf(cubic, fminf(x * x, 1e30f), linear);

@@ -27,6 +27,11 @@ KERNEL void combine(const float* a, const float* b, float* y, i64 size, int mult
   if (at < size) y[at] = multiply ? a[at] * b[at] : a[at] + b[at];
 }
 
+KERNEL void scale(const float* x, float* y, i64 size, double factor) {
+  enter();
+  if (thread_index() < size) y[thread_index()] = x[thread_index()] * float(factor);
+}
+
 // Runs of `width` values, each `from_stride` after the last, to `start` in runs that lie `to_stride` apart.
 KERNEL void copy_runs(const float* from, float* to, i64 runs, i64 width, i64 from_stride, i64 to_stride, i64 start) {
   enter();
@@ -40,6 +45,20 @@ KERNEL void take_rows(const float* x, const int* rows, float* y, i64 count, i64 
   if (thread_index() >= count * width) return;
   const int row = rows[thread_index() / width];
   y[thread_index()] = row >= 0 && row < available ? x[row * width + thread_index() % width] : not_a_number();
+}
+
+// Each of `count` results is a weighted sum of `terms` rows. A bad index gives NaN.
+KERNEL void sum_rows(const float* x, const int* rows, const float* weights, float* y, i64 count, i64 terms, i64 width,
+                     i64 available) {
+  enter();
+  if (thread_index() >= count * width) return;
+  const i64 first = thread_index() / width * terms;
+  float sum = 0.f;
+  for (i64 term = first; term < first + terms; ++term) {
+    const int row = rows[term];
+    sum += row >= 0 && row < available ? weights[term] * x[row * width + thread_index() % width] : not_a_number();
+  }
+  y[thread_index()] = sum;
 }
 
 // Matrices of [rows, columns] to [columns, rows], through 32 x 32 tiles so that both sides are coalesced.

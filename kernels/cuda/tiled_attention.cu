@@ -155,7 +155,7 @@ INLINE void attend(const float* qkv, float* y, const Attention& layer, const Bat
     float scores[OCTETS][4] = {};
     if (first < needed) {
       find_scores(scores, shared, query);
-      UNROLL for (int n = 0; n < 4 * OCTETS; ++n) scores[n / 4][n % 4] *= layer.scale;
+      UNROLL for (int n = 0; n < 4 * OCTETS; ++n) scores[n / 4][n % 4] = layer.score(scores[n / 4][n % 4]);
       const bool all_seen = first >= layer.first_seen(latest) && first + KEYS <= layer.end_seen(earliest, end);
       if (layer.relative_bias || !all_seen) bias_and_hide(scores, layer, head, origin + query, first, end);
       softmax.weigh(scores);
@@ -167,7 +167,8 @@ INLINE void attend(const float* qkv, float* y, const Attention& layer, const Bat
     if (first < needed) add_values(sums, scores, softmax.decay, shared);
   }
   UNROLL for (int i = 0; i < 2; ++i) {
-    const float inverse = 1.f / across_lanes(softmax.totals[i], Sum(), 4);
+    const float inverse =
+        1.f / (across_lanes(softmax.totals[i], Sum(), 4) + layer.sink_weight(head, softmax.largest[i]));
     float* to = y + (i64(context.start + first_query + query + 8 * i) * layer.heads + head) * size;
     UNROLL for (int n = 0; n < Slice / 16; ++n) {
       const int m = n / 2, side = 2 * i + n % 2, at = slice + 32 * m + threadIdx.x % 4 * 8 + n % 2 * 4;

@@ -1,6 +1,7 @@
 #include "drivers/attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 
 #include "drivers/fetch_list.h"
@@ -226,6 +227,7 @@ class Pass {
       group->queries = next;
       group->outputs = next + group_floats;
       group->max_distance = max_distance;
+      group->softcap = float(layer_.softcap * std::numbers::log2e);
     }
     const float gain = float(layer_.scale * std::numbers::log2e);
     each_query(task, groups, [&](QueryGroup& group, int row, int64_t token, int64_t index) {
@@ -233,6 +235,7 @@ class Pass {
       group.rows = row + 1;
       group.first_seen[row] = layer_.window ? std::max<int64_t>(0, own - *layer_.window + 1) : 0;
       group.end_seen[row] = layer_.causal ? own + 1 : sequence.first_key + sequence.keys;
+      if (layer_.lookahead) group.end_seen[row] = std::min(group.end_seen[row], own + 1 + *layer_.lookahead);
       if (max_distance >= 0)
         group.bias[row] = layer_.relative_bias->floats() + index * (2 * max_distance + 1) + max_distance;
       kernels_.set_query(group, row, placed(sequence.first_token + token, index, layer_.query_norm, next), dim_, gain);
@@ -253,7 +256,10 @@ class Pass {
       results.clear();
     }
     each_query(task, groups, [&](QueryGroup& group, int row, int64_t token, int64_t index) {
-      kernels_.result(group, row, dim_, out_ + ((sequence.first_token + token) * layer_.heads + index) * dim_);
+      const float* sinks = floats_or_null(layer_.sinks);
+      const float sink_weight = sinks ? std::exp2(sinks[index] * std::numbers::log2e_v<float> - group.peaks[row]) : 0;
+      kernels_.result(group, row, dim_, sink_weight,
+                      out_ + ((sequence.first_token + token) * layer_.heads + index) * dim_);
     });
   }
 
@@ -278,6 +284,8 @@ void Attention::check() const {
   require(window.value_or(1) > 0, "A sliding window must hold a key.");
   require(!frequencies || 2 * frequencies->expect(Dtype::f32).size() <= head_dim,
           "The rotary width is past the head's.");
+  require(0 <= lookahead.value_or(0) && lookahead.value_or(0) <= INT32_MAX, "A lookahead cannot be negative or huge.");
+  if (sinks) sinks->expect(Dtype::f32, {heads});
   if (query_norm) query_norm->check_width(head_dim);
   if (key_norm) key_norm->check_width(head_dim);
   if (relative_bias) {

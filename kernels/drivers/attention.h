@@ -18,6 +18,9 @@ struct Attention {
   double rotary_gain;
   std::optional<Norm> query_norm, key_norm;
   OptionalTensor relative_bias;
+  std::optional<int64_t> lookahead;
+  double softcap;  // 0 for none
+  OptionalTensor sinks;
 };
 
 // For each sequence and KV head, keys and values packed as the panels of attention's two matmuls.

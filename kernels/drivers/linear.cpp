@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "drivers/sequences.h"
+
 namespace qk {
 namespace {
 
 // The last task of a thread is then short enough that the others hardly wait for it.
-constexpr int64_t kTasksPerThread = 16;
+constexpr int64_t kTasksPerThread = 16, kGroupedTasksPerThread = 4;
 // Under this many bytes of weights times groups, a task is not worth handing out.
 constexpr int64_t kLeastTaskBytes = 16 << 10;
 constexpr int64_t kMostTaskPanels = 16;
@@ -44,6 +46,24 @@ int64_t band_count(const Matrix& matrix, int64_t groups, int64_t threads) {
   return bands;
 }
 
+// Some rows of one layer of a grouped matmul, few enough for the cache.
+struct Band {
+  const Matrix* matrix;
+  int64_t first_row, rows;
+};
+
+std::vector<Band> split_into_bands(const std::vector<SharedMatrix>& layers, const std::vector<int64_t>& offsets) {
+  std::vector<Band> bands;
+  for (size_t index = 0; index < layers.size(); ++index) {
+    const Matrix* matrix = layers[index].matrix.get();
+    const int64_t end = offsets[index + 1], groups = ceil_div(end - offsets[index], kGroupRows);
+    const int64_t step = ceil_div(groups, ceil_div(groups, matrix->cached_groups())) * kGroupRows;
+    for (int64_t row = offsets[index]; row < end; row += step)
+      bands.push_back({matrix, row, std::min(step, end - row)});
+  }
+  return bands;
+}
+
 }  // namespace
 
 // A task is a band of rows times a run of panels. Bands come first, so a thread mostly reads rows that it quantized.
@@ -76,6 +96,38 @@ Tensor linear(const Engine& engine, const Tensor& x, const SharedMatrix& layer, 
     fill_groups(pool, *matrix, x.floats(), rows, groups.get());
     const Destination whole{y.floats(), floats_or_null(residual), y.shape[1], activation};
     (rows <= kFewRows ? stream_panels : multiply_groups)(pool, *matrix, groups.get(), rows, whole);
+  });
+  return y;
+}
+
+// A task quantizes a band's rows, which then stay in its core's cache. Where bands are few, several tasks share one.
+Tensor grouped_linear(const Engine& engine, const Tensor& x, const std::vector<SharedMatrix>& layers,
+                      const Tensor& offsets, const Tensor& rows, Activation activation) {
+  require(!layers.empty(), "A grouped matmul needs a layer.");
+  const int64_t inputs = layers[0].matrix->inputs(), outputs = layers[0].matrix->outputs();
+  for (const SharedMatrix& layer : layers) {
+    require(layer.matrix->inputs() == inputs && layer.matrix->outputs() == outputs, "The layers differ in shape.");
+  }
+  x.expect_rows(inputs);
+  offsets.expect(Dtype::i32, {int64_t(layers.size()) + 1});
+  const Tensor y = Tensor::empty({rows.expect_rank(Dtype::i32, 1).shape[0], outputs});
+  engine.submit([=](Pool& pool) {
+    const std::vector<Band> bands = split_into_bands(layers, read_offsets(offsets, y.shape[0]));
+    std::vector<int64_t> sources(rows.ints(), rows.ints() + rows.size());
+    for (const int64_t row : sources) checked_index(row, x.shape[0], "Row");
+    const int64_t runs = ceil_div(kGroupedTasksPerThread * pool.threads(), int64_t(bands.size()));
+    pool.run(int64_t(bands.size()) * runs, [&](int64_t task) {
+      thread_local Scratch room;
+      const auto& [matrix, first_row, count] = bands[task / runs];
+      const int64_t first = task % runs * matrix->panels() / runs, end = (task % runs + 1) * matrix->panels() / runs;
+      if (first == end) return;
+      uint8_t* groups = room.get<uint8_t>(ceil_div(count, kGroupRows) * matrix->group_bytes());
+      for (int64_t row = 0; row < count; ++row) {
+        matrix->fill_row(x.floats() + sources[first_row + row] * inputs,
+                         groups + row / kGroupRows * matrix->group_bytes(), int(row % kGroupRows));
+      }
+      matrix->multiply(groups, count, first, end, {y.floats() + first_row * outputs, nullptr, outputs, activation});
+    });
   });
   return y;
 }

@@ -1,4 +1,4 @@
-// A linear layer: quantizing the activations and sharing the matmul among threads.
+// Linear layers, alone or grouped: quantizing the activations and sharing the matmul among threads.
 #pragma once
 
 #include "drivers/matrix.h"
@@ -19,5 +19,9 @@ void multiply_groups(Pool& pool, const Matrix& matrix, const uint8_t* groups, in
 
 Tensor linear(const Engine& engine, const Tensor& x, const SharedMatrix& layer, Activation activation,
               const OptionalTensor& residual);
+
+// Output rows from offsets[i] up to offsets[i + 1] are those of layers[i]. Output row j takes row rows[j] of `x`.
+Tensor grouped_linear(const Engine& engine, const Tensor& x, const std::vector<SharedMatrix>& layers,
+                      const Tensor& offsets, const Tensor& rows, Activation activation);
 
 }  // namespace qk

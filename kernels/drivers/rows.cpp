@@ -146,6 +146,12 @@ Tensor multiply(const Engine& engine, const Tensor& a, const Tensor& b) {
   return combine(engine, a, b, engine.kernels().floats->multiply);
 }
 
+Tensor scale(const Engine& engine, const Tensor& x, float factor) {
+  return for_values(engine, x, [=](int64_t at, int64_t count, float* y) {
+    std::transform(x.floats() + at, x.floats() + at + count, y, [factor](float value) { return value * factor; });
+  });
+}
+
 Tensor concat(const Engine& engine, const std::vector<Tensor>& parts) {
   require(!parts.empty(), "There is nothing to join.");
   const int64_t rows = parts[0].expect_rank(Dtype::f32, 2).shape[0];
@@ -167,6 +173,19 @@ Tensor take_rows(const Engine& engine, const Tensor& x, const Tensor& rows) {
   const int64_t width = shape[0] ? y.size() / shape[0] : 0;
   return for_rows(engine, y, width, [=](int64_t row, float* out) {
     std::memcpy(out, x.floats() + checked_index(rows.ints()[row], x.shape[0], "Row") * width, width * sizeof *out);
+  });
+}
+
+Tensor sum_rows(const Engine& engine, const Tensor& x, const Tensor& rows, const Tensor& weights) {
+  const int64_t width = x.expect_rank(Dtype::f32, 2).shape[1], terms = rows.expect_rank(Dtype::i32, 2).shape[1];
+  weights.expect(Dtype::f32, rows.shape);
+  return for_rows(engine, Tensor::empty({rows.shape[0], width}), width, [=](int64_t row, float* y) {
+    std::fill_n(y, width, 0.0f);
+    for (int64_t term = row * terms; term < (row + 1) * terms; ++term) {
+      const float* from = x.floats() + checked_index(rows.ints()[term], x.shape[0], "Row") * width;
+      const float weight = weights.floats()[term];
+      for (int64_t at = 0, end = width; at < end; ++at) y[at] += weight * from[at];
+    }
   });
 }
 

@@ -32,8 +32,10 @@ Tensor embed(const Engine& engine, const Tensor& ids, const Embedding& embedding
 Tensor activate(const Engine& engine, const Tensor& x, Activation activation);
 Tensor add(const Engine& engine, const Tensor& a, const Tensor& b);
 Tensor multiply(const Engine& engine, const Tensor& a, const Tensor& b);
+Tensor scale(const Engine& engine, const Tensor& x, float factor);
 Tensor concat(const Engine& engine, const std::vector<Tensor>& parts);
 Tensor take_rows(const Engine& engine, const Tensor& x, const Tensor& rows);
+Tensor sum_rows(const Engine& engine, const Tensor& x, const Tensor& rows, const Tensor& weights);
 Tensor prepend_row(const Engine& engine, const Tensor& x, const Tensor& row);
 Tensor pool_tokens(const Engine& engine, const Tensor& x, const Tensor& offsets, TokenPooling mode);
 

@@ -34,6 +34,7 @@ struct QueryGroup {
   // Where `max_distance` is not negative, a score gains bias[clamp(key - own, -reach, reach)].
   int64_t max_distance, own[kGroupRows];
   const float* bias[kGroupRows];
+  float softcap;                          // in base 2; 0 for none
   float peaks[kMostLanes];                // the largest score so far
   float totals[kGroupRows * kMostLanes];  // [12][lanes]: the sum of the weights so far
 };
@@ -49,7 +50,8 @@ struct AttentionKernels {
   // Adds the slab of keys that starts at `slab` to the online softmax. `scratch` holds 2 * 12 * kKeySlab floats. Each
   // of its two matmuls prefetches one of `prefetches`.
   void (*advance)(QueryGroup&, const History&, int64_t slab, float* scratch, Scattered (&prefetches)[2]);
-  void (*result)(const QueryGroup&, int row, int64_t head_dim, float* out);
+  // `sink_weight` joins the softmax's denominator, where the largest score weighs 1.
+  void (*result)(const QueryGroup&, int row, int64_t head_dim, float sink_weight, float* out);
 };
 
 }  // namespace qk

@@ -33,7 +33,7 @@ constexpr int kCacheLine = 64;
 // The bits of the float 1.5 * 2^23. Added to an integer under 2^22 in size, they give the bits of that float plus it.
 constexpr int32_t kFloatBias = 0x4B400000;
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu, tanh, sigmoid };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, tanh, sigmoid, quick_gelu };
 enum class Storage { f32, f16, bf16, int8, int4 };
 constexpr int kStorages = 5;
 
@@ -125,6 +125,16 @@ struct AttentionKernels;  // in isa/attention_table.h
 
 using TileKernel = void (*)(const Tile&, int rows);
 
+// One head of one sequence under the gated delta rule. The queries, keys and values of a token lie `stride` floats
+// after those of the token before.
+struct DeltaRule {
+  const float *queries, *keys, *values;
+  const float *decays, *betas;  // [tokens]
+  float* state;                 // [key_dim][value_dim]
+  float* out;                   // [tokens][value_dim]
+  int64_t tokens, stride, key_dim, value_dim;
+};
+
 struct FloatKernels {
   int lanes;
   int streams[kFewRows + 1];
@@ -146,6 +156,7 @@ struct FloatKernels {
   // NaN where a row is not finite. The peaks are the rows' largest values; `scratch` holds 2 * (count + lanes) floats.
   Divergence (*divergence)(const float* expected, const float* actual, int64_t count, float expected_peak,
                            float actual_peak, float* scratch);
+  void (*delta_rule)(const DeltaRule&);
   const AttentionKernels* attention;
   ImageKernels images;
   BlockKernels blocks;

@@ -50,3 +50,14 @@ def check_indices(indices: np.ndarray, size: int, what: str) -> None:
     outside = (indices < 0) | (indices >= size)
     if outside.any():
         raise InputError(f"{what} {indices[outside][0]} is outside the range 0 to {size - 1}.")
+
+
+def check_groups(offsets: np.ndarray, groups: int, rows: int) -> None:
+    if (
+        not groups
+        or offsets.shape != (groups + 1,)
+        or offsets[0]
+        or offsets[-1] != rows
+        or (np.diff(offsets) < 1).any()
+    ):
+        raise InputError(f"The offsets must share these {rows} rows among {groups} layers, with some for each.")

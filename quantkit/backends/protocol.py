@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from quantkit.backends.specs import AttentionSpec, ConvSpec, LinearSpec, NormSpec, PoolSpec, TableSpec
+from quantkit.backends.specs import AttentionSpec, ConvSpec, DeltaNetSpec, LinearSpec, NormSpec, PoolSpec, TableSpec
 
 Tensor = Any
 """A backend's own contiguous array: float32, or int32 for indices. A model reads nothing of it but `.shape`."""
@@ -17,7 +17,7 @@ Packed = Any
 """A layer's weights, prepacked in the backend's own layout. It is read-only, so threads may share it."""
 
 Cache = Any
-"""One attention layer's KV cache."""
+"""One attention layer's KV cache, or a delta net's state."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ def on_host(ops: Backend, value: Any) -> Any:
 
 
 class Backend(Protocol):
-    """The operations that models run on. None changes its inputs, except `write`, a KV cache and an in-place residual.
+    """The operations that models run on. None changes its inputs, except `write`, a cache and an in-place residual.
 
     A bad shape or index raises InputError. Results are deterministic for any number of threads, and NaN propagates.
     `activation` is None or one of `specs.ACTIVATION_FUNCTIONS`. Each `pack_*` method prepacks a layer's weights.
@@ -91,6 +91,14 @@ class Backend(Protocol):
 
     def linear(self, x: Tensor, layer: Packed, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         """activation(x @ weight.T + bias + residual), for x of [rows, in]. A gated layer takes no residual."""
+
+    def grouped_linear(
+        self, x: Tensor, layers: Sequence[Packed], offsets: np.ndarray, rows: Tensor, activation: str | None = None
+    ) -> Tensor:
+        """A grouped matmul, as for experts: `linear` of x[rows], where layer i takes those from offsets[i] to the next.
+
+        The layers have one shape, and each has a row. `offsets` is on the host.
+        """
 
     def pack_table(self, spec: TableSpec) -> Packed:
         """Prepack an embedding."""
@@ -146,6 +154,14 @@ class Backend(Protocol):
         With a cache, each token's key and value are stored at its position, and it attends to all earlier ones.
         """
 
+    def pack_delta_net(self, spec: DeltaNetSpec) -> Packed: ...
+
+    def delta_net(self, x: Tensor, gates: Tensor, layer: Packed, sequences: Sequences, state: Cache = None) -> Tensor:
+        """The gated delta net. Each sequence starts from its row of `state`, [count, state_size], and updates it.
+
+        With no state, each starts from zeros.
+        """
+
     def pool_tokens(self, x: Tensor, sequences: Sequences, mode: str) -> Tensor:
         """Pool each sequence by one of `specs.TOKEN_POOLINGS`: [tokens, width] to [count, width]."""
 
@@ -160,10 +176,15 @@ class Backend(Protocol):
     def multiply(self, a: Tensor, b: Tensor) -> Tensor:
         """The elementwise product of two tensors of the same shape."""
 
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Concatenate matrices along the last axis."""
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    def sum_rows(self, x: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        """For `rows` and `weights` of [count, terms], the `count` weighted sums of those rows of `x`."""
 
     def prepend_row(self, x: Tensor, row: Tensor) -> Tensor:
         """Put `row`, such as a class token, before each sample's rows: [batch, any axes, width] to [tokens, width]."""

@@ -16,7 +16,7 @@ from quantkit.quant import InputPlan, QTensor
 from quantkit.quant.arrays import WEIGHT_DTYPES
 from quantkit.quant.matrices import Weight, per_output
 
-ACTIVATION_FUNCTIONS = ("relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid")
+ACTIVATION_FUNCTIONS = ("relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid", "quick_gelu")
 TOKEN_POOLINGS = ("first", "last", "mean", "max", "mean_sqrt_len", "weighted_mean")
 
 IntPair = tuple[int, int]
@@ -242,6 +242,9 @@ class AttentionSpec:
     A query at position p attends to no key past p if `causal`, and to none at or before p - `window`. Each head's
     queries and keys go through their RMS norms and then `rotary`. `relative_bias` is [heads, 2r + 1]: its entry
     r + clamp(key position - query position, -r, r) is added to each score.
+
+    With a `lookahead`, a query also attends to no key past p + `lookahead`. `softcap` turns each scaled score s into
+    softcap * tanh(s / softcap). `sinks` has one more score for each head, which joins the softmax and has no value.
     """
 
     heads: int
@@ -254,6 +257,9 @@ class AttentionSpec:
     query_norm: NormSpec | None = None
     key_norm: NormSpec | None = None
     relative_bias: np.ndarray | None = None
+    lookahead: int | None = None
+    softcap: float | None = None
+    sinks: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         check_count("head_dim", self.head_dim, high=4096)
@@ -261,6 +267,11 @@ class AttentionSpec:
             raise InputError(f"{self.kv_heads} KV heads do not divide {self.heads} heads.")
         if self.window is not None:
             check_count("A sliding window", self.window)
+        if self.lookahead is not None:
+            check_count("A lookahead", self.lookahead, low=0, high=2**30)
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise InputError(f"A soft cap must be positive and finite, not {self.softcap}.")
+        _check_vector("The sinks", self.sinks, self.heads)
         if self.rotary:
             _check_vector("Rotary frequencies", self.rotary.frequencies, self.rotary.frequencies.size)
             check_count("The rotary width", 2 * self.rotary.frequencies.size, high=self.head_dim)
@@ -277,3 +288,55 @@ class AttentionSpec:
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (shape[0], self.heads * self.head_dim)
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaNetSpec:
+    """The gated delta net (arXiv:2412.06464), over rows laid out as [queries, keys, values, z].
+
+    Queries, keys and values go through the causal depthwise convolution `conv`, [taps, channels], and SiLU. Each query
+    and key is scaled to unit length, and serves consecutive value heads. With a token's gates [b, a], a value head's
+    [key_dim, value_dim] state S decays by exp(-decay_rate * softplus(a + dt_bias)), and then gains
+    sigmoid(b) k (v - S^T k)^T. The output is the RMS norm of S^T q / sqrt(key_dim), times silu(z).
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv: np.ndarray
+    decay_rates: np.ndarray
+    dt_bias: np.ndarray
+    norm_weight: np.ndarray
+    eps: float
+
+    def __post_init__(self) -> None:
+        check_count("key_dim", self.key_dim, high=1024)
+        check_count("value_dim", self.value_dim, high=1024)
+        if check_count("value heads", self.value_heads) % check_count("key heads", self.key_heads):
+            raise InputError(f"{self.key_heads} key heads do not divide {self.value_heads} value heads.")
+        check_count("The number of taps", len(self.conv))
+        _check_vector("Each tap", self.conv[0], self.channels)
+        _check_vector("The decay rates", self.decay_rates, self.value_heads)
+        _check_vector("dt_bias", self.dt_bias, self.value_heads)
+        self.norm.check_channels(self.value_dim)
+
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec("rms", self.norm_weight, eps=self.eps)
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def input_width(self) -> int:
+        return self.channels + self.value_heads * self.value_dim
+
+    @property
+    def state_size(self) -> int:
+        """The values that a sequence carries on: the convolution's last inputs, and then each head's state."""
+        return (len(self.conv) - 1) * self.channels + self.value_heads * self.key_dim * self.value_dim
+
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (shape[0], self.value_heads * self.value_dim)

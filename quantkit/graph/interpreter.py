@@ -47,8 +47,11 @@ class Interpreter:
         """`step`, which runs this graph, as the backend's own replay: a native recording or a CUDA graph.
 
         Those capture only the backend's kernels, so a graph with primitives or Python code is interpreted each time.
+        So is one with a delta net, whose state would advance once more while the step is recorded.
         """
-        captured = all(node.op != "python" and node.op not in PRIMITIVES for node in self.graph.nodes)
+        captured = all(
+            node.op not in ("python", "delta_net") and node.op not in PRIMITIVES for node in self.graph.nodes
+        )
         return self._ops.record(step) if captured else step
 
     def _run_nodes(self, index: int, values: dict[Value, Any]) -> None:

@@ -8,7 +8,7 @@ from quantkit.graph.ir import Graph, Node, Stage, Value, substituted, values_in
 from quantkit.graph.primitives import PRIMITIVES
 
 # Each output row of these depends on the same row of their inputs, and on no other.
-_ROW_WISE = ("linear", "norm", "activate", "add", "multiply", "concat")
+_ROW_WISE = ("linear", "norm", "activate", "add", "multiply", "scale", "concat")
 # The result of these is a new buffer that no other value shares.
 _ALLOCATING = ("conv_with_ranges", "pool_pixels", "norm", "activate", "add", "multiply")
 

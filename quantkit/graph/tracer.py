@@ -131,6 +131,12 @@ class Tracer:
         shape = layer.layer.output_shape(qkv.shape)
         return self._add("attention", shape, qkv=qkv, layer=layer, sequences=self._sequences(sequences), cache=cache)
 
+    def delta_net(
+        self, x: Value, gates: Value, layer: Parameter, sequences: Sequences, state: Value | None = None
+    ) -> Value:
+        shape, spans = layer.layer.output_shape(x.shape), self._sequences(sequences)
+        return self._add("delta_net", shape, x=x, gates=gates, layer=layer, sequences=spans, state=state)
+
     def pool_tokens(self, x: Value, sequences: Sequences, mode: str) -> Value:
         shape = (sequences.count, *x.shape[1:])
         return self._add("pool_tokens", shape, x=x, sequences=self._sequences(sequences), mode=mode)
@@ -148,6 +154,9 @@ class Tracer:
 
     def multiply(self, a: Value, b: Value) -> Value:
         return self._add("multiply", a.shape, a=a, b=b)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return self._add("scale", x.shape, x=x, factor=factor)
 
     def concat(self, parts: Sequence[Value]) -> Value:
         return self._add("concat", (parts[0].shape[0], sum(part.shape[1] for part in parts)), parts=tuple(parts))

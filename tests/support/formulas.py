@@ -38,6 +38,7 @@ ACTIVATIONS = {
     "gelu": lambda x: x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "silu": lambda x: x * _sigmoid(x),
+    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
     "tanh": np.tanh,
     "sigmoid": _sigmoid,
 }
@@ -164,13 +165,18 @@ def attention(qkv, spec, start=0):
     k = _positioned(heads[:, spec.heads + shared], positions, spec.key_norm, spec.rotary).transpose(1, 2, 0)
     v = heads[:, spec.heads + spec.kv_heads + shared].transpose(1, 0, 2)
     scores, ahead = q @ k * spec.scale, positions[None, :] - positions[:, None]
+    if spec.softcap:
+        scores = spec.softcap * np.tanh(scores / spec.softcap)
     if spec.relative_bias is not None:
         reach = spec.relative_bias.shape[1] // 2
         scores += spec.relative_bias[:, np.clip(ahead + reach, 0, 2 * reach)]
-    seen = (ahead <= (0 if spec.causal else len(qkv))) & (-ahead < (spec.window or len(qkv)))
+    lookahead = 0 if spec.causal else len(qkv) if spec.lookahead is None else spec.lookahead
+    seen = (ahead <= lookahead) & (-ahead < (spec.window or len(qkv)))
     scores = np.where(seen, scores, -np.inf)
+    sinks = np.full(spec.heads, -np.inf) if spec.sinks is None else spec.sinks
+    scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:2], 1))], axis=2)
     weights = np.exp(scores - scores.max(2, keepdims=True))
-    weights /= weights.sum(2, keepdims=True)
+    weights = (weights / weights.sum(2, keepdims=True))[..., :-1]
     score_size = (np.abs(q) @ np.abs(k)).max(2, keepdims=True) * abs(spec.scale)
     bound = sum_error((weights @ np.abs(v)) * (1 + score_size), len(qkv))
     return tuple(z.transpose(1, 0, 2).reshape(len(qkv), -1) for z in (weights @ v, bound))

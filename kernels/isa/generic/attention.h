@@ -98,6 +98,16 @@ struct Scores {
   int64_t begin, end;
 };
 
+void soft_cap(const QueryGroup& group, const Scores& scores) {
+  const Floats cap = splat(group.softcap), inverse = splat(1 / group.softcap);
+  for (int row = 0; row < group.rows; ++row) {
+    for (int64_t key = scores.begin; key < scores.end; key += kLanes) {
+      float* at = scores.at(row, key);
+      store(at, activated<Activation::tanh>(load(at) * inverse) * cap);
+    }
+  }
+}
+
 void add_relative_bias(const QueryGroup& group, const Scores& scores) {
   const int64_t max_distance = group.max_distance;
   for (int row = 0; row < group.rows; ++row) {
@@ -176,6 +186,7 @@ void advance(QueryGroup& group, const History& past, int64_t slab, float* scratc
   for (int64_t key = begin; key < end; key += kPanelWidth) {
     matmul(group.queries, past.keys + key * dim, dim, group.rows, false, scores.at(0, key), &prefetches[0]);
   }
+  if (group.softcap > 0) soft_cap(group, scores);
   if (group.max_distance >= 0) add_relative_bias(group, scores);
   hide_unseen(group, scores);
   weigh(group, scores, dim, weights);
@@ -186,8 +197,8 @@ void advance(QueryGroup& group, const History& past, int64_t slab, float* scratc
   group.started = true;
 }
 
-void attention_result(const QueryGroup& group, int row, int64_t head_dim, float* out) {
-  const Floats inverse = splat(1 / sum_of(load(group.totals + row * kLanes)));
+void attention_result(const QueryGroup& group, int row, int64_t head_dim, float sink_weight, float* out) {
+  const Floats inverse = splat(1 / (sum_of(load(group.totals + row * kLanes)) + sink_weight * kWeightGain));
   const Scores sums{group.outputs, 0, head_dim};
   for_vectors(head_dim, [&](int64_t at, int64_t n) { store_some(out + at, load(sums.at(row, at)) * inverse, n); });
 }

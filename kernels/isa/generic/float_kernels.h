@@ -3,6 +3,7 @@
 
 #include "isa/generic/attention.h"
 #include "isa/generic/block_kernels.h"
+#include "isa/generic/delta_rule.h"
 #include "isa/generic/float_tiles.h"
 #include "isa/generic/image_kernels.h"
 #include "isa/generic/logits.h"
@@ -31,6 +32,7 @@ constexpr FloatKernels float_kernels() {
       .transpose = transpose,
       .argmax = argmax,
       .divergence = divergence,
+      .delta_rule = delta_rule,
       .attention = &kAttentionKernels,
       .images = kImageKernels,
       .blocks = kBlockKernels,

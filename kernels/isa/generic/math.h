@@ -131,6 +131,8 @@ QK_INLINE Floats activated(Floats x) {
     return x / (one + exp(x * polynomial(x * x, -1.59576912f, -0.0713548163f)));
   } else if constexpr (kKind == Activation::silu) {
     return x / (one + exp(-x));
+  } else if constexpr (kKind == Activation::quick_gelu) {
+    return x / (one + exp(x * splat(-1.702f)));
   } else if constexpr (kKind == Activation::sigmoid) {
     return one / (one + exp(-x));
   } else if constexpr (kKind == Activation::tanh) {
@@ -159,6 +161,8 @@ QK_INLINE void with_activation(Activation kind, Body body) {
       return body.template operator()<Activation::tanh>();
     case Activation::sigmoid:
       return body.template operator()<Activation::sigmoid>();
+    case Activation::quick_gelu:
+      return body.template operator()<Activation::quick_gelu>();
   }
 }
 

@@ -22,13 +22,15 @@ _SPLITS = 16  # thread blocks that share one query's keys in decoding, so that a
 
 class _Layer(NamedTuple):
     relative_bias: Tensor
+    sinks: Tensor
     heads: int
     kv_heads: int
     head_dim: int
-    causal: bool
     window: int
     max_distance: int
+    lookahead: int
     scale: float
+    softcap: float
 
 
 class _Batch(NamedTuple):
@@ -64,16 +66,18 @@ def check_sequences(sequences: Sequences, tokens: int) -> None:
 class Attention:
     def __init__(self, spec: AttentionSpec) -> None:
         bias, rotary = spec.relative_bias, spec.rotary
-        self.width = int(spec.input_width)
+        self.width, self.masked = int(spec.input_width), bool(spec.causal or spec.window)
         self.layer = _Layer(
             on_device(bias),
+            on_device(spec.sinks),
             int(spec.heads),
             int(spec.kv_heads),
             int(spec.head_dim),
-            bool(spec.causal),
             int(spec.window or 0),
             0 if bias is None else bias.shape[1] // 2,
+            0 if spec.causal else -1 if spec.lookahead is None else int(spec.lookahead),
             float(spec.scale),
+            float(spec.softcap or 0),
         )
         rope = (
             (on_device(rotary.frequencies), rotary.frequencies.size, float(rotary.gain)) if rotary else (None, 0, 1.0)
@@ -96,9 +100,7 @@ class Attention:
             if cache.shape[3:] != (self.layer.kv_heads, self.layer.head_dim):
                 raise InputError("This cache was made for a layer with other heads.")
             graphs.verify(check_indices, sequences.positions, cache.shape[2], "Position")
-        check_key_counts(
-            sequences.key_counts, sequences.count, cache is None and not (self.layer.causal or self.layer.window)
-        )
+        check_key_counts(sequences.key_counts, sequences.count, cache is None and not self.masked)
         offsets, positions = contiguous(sequences.offsets, np.int32), contiguous(sequences.positions, np.int32)
         key_counts = None if sequences.key_counts is None else contiguous(sequences.key_counts, np.int32)
         return _Batch(offsets, positions, key_counts, cache, sequences.count, 0 if cache is None else cache.shape[2])
@@ -123,5 +125,5 @@ class Attention:
                 launch("attention.attend_grouped", (sets, splits, 1), 256, placed, partials, layer, batch)
             else:
                 launch("attention.attend_split", (queries, slices, splits), _SLICE, placed, partials, layer, batch)
-            launch("attention.join_splits", (queries, slices, 1), _SLICE, partials, y, splits, layer.head_dim)
+            launch("attention.join_splits", (queries, slices, 1), _SLICE, partials, y, splits, layer)
         return y

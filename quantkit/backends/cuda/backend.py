@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from quantkit.backends import cuda, specs
-from quantkit.backends.checks import check_indices, check_rank, check_shape, host_tensor, reshaped
+from quantkit.backends.checks import check_groups, check_indices, check_rank, check_shape, host_tensor, reshaped
 from quantkit.backends.cuda import graphs
 from quantkit.backends.cuda.attention import Attention, check_sequences
+from quantkit.backends.cuda.delta_net import DeltaNet
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat, threads_for
 from quantkit.backends.cuda.matmul import Conv, Embedding, Linear
 from quantkit.backends.cuda.memory import Indices, contiguous, empty, fill, materialize, on_device, on_host
@@ -84,6 +86,18 @@ class CudaBackend:
     def linear(self, x: Tensor, layer: Linear, activation: str | None = None, residual: Tensor = None) -> Tensor:
         return layer(x, activation, residual)
 
+    def grouped_linear(
+        self, x: Tensor, layers: Sequence[Linear], offsets: np.ndarray, rows: Tensor, activation: str | None = None
+    ) -> Tensor:
+        check_groups(offsets, len(layers), len(rows))
+        inputs, spans = self.take_rows(x, rows), itertools.pairwise(offsets.tolist())
+        parts = [layer(inputs[start:end], activation, None) for layer, (start, end) in zip(layers, spans, strict=True)]
+        y = empty((len(rows), parts[0].shape[1]))
+        for start, part in zip(offsets.tolist(), parts, strict=False):
+            check_shape(part, (len(part), y.shape[1]))
+            _copy_runs(part, y, 1, part.size, 0, start * y.shape[1])
+        return y
+
     def pack_table(self, spec: specs.TableSpec) -> Embedding:
         return Embedding(spec)
 
@@ -121,6 +135,14 @@ class CudaBackend:
     def attention(self, qkv: Tensor, layer: Attention, sequences: Sequences, cache: Tensor = None) -> Tensor:
         return layer(qkv, sequences, cache)
 
+    def pack_delta_net(self, spec: specs.DeltaNetSpec) -> DeltaNet:
+        return DeltaNet(spec)
+
+    def delta_net(
+        self, x: Tensor, gates: Tensor, layer: DeltaNet, sequences: Sequences, state: Tensor = None
+    ) -> Tensor:
+        return layer(x, gates, sequences, state)
+
     def pool_tokens(self, x: Tensor, sequences: Sequences, mode: str) -> Tensor:
         check_choice("A pooling", mode, specs.TOKEN_POOLINGS)
         check_rank(x, 2)
@@ -149,6 +171,11 @@ class CudaBackend:
     def multiply(self, a: Tensor, b: Tensor) -> Tensor:
         return _combined(a, b, multiply=True)
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        y = empty(x.shape)
+        launch_flat("tensors.scale", y.size, contiguous(x), y, y.size, float(factor))
+        return y
+
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         rows, start = len(parts[0]), 0
         y = empty((rows, sum(part.shape[-1] for part in parts)))
@@ -165,6 +192,15 @@ class CudaBackend:
         launch_flat(
             "tensors.take_rows", y.size, contiguous(x, x.dtype), contiguous(rows, np.int32), y, rows.size, width, len(x)
         )
+        return y
+
+    def sum_rows(self, x: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        check_rank(x, 2)
+        check_rank(rows, 2)
+        check_shape(weights, rows.shape)
+        graphs.verify(check_indices, rows, len(x), "Row")
+        y, tensors = empty((len(rows), x.shape[1])), (contiguous(x), contiguous(rows, np.int32), contiguous(weights))
+        launch_flat("tensors.sum_rows", y.size, *tensors, y, *rows.shape, x.shape[1], len(x))
         return y
 
     def prepend_row(self, x: Tensor, row: Tensor) -> Tensor:

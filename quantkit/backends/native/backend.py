@@ -51,6 +51,16 @@ class NativeBackend:
     ) -> np.ndarray:
         return self._engine.linear(x, layer, layers.activation(activation), residual)
 
+    def grouped_linear(
+        self,
+        x: np.ndarray,
+        matrices: Sequence[Packed],
+        offsets: np.ndarray,
+        rows: np.ndarray,
+        activation: str | None = None,
+    ) -> np.ndarray:
+        return self._engine.grouped_linear(x, matrices, offsets.astype(np.int32), rows, layers.activation(activation))
+
     def pack_table(self, spec: specs.TableSpec) -> Packed:
         return extension.Table(layers.weights(spec.weight), layers.transforms(spec.plan))
 
@@ -105,6 +115,16 @@ class NativeBackend:
     def attention(self, qkv: np.ndarray, layer: Packed, sequences: Sequences, cache: Cache | None = None) -> np.ndarray:
         return self._engine.attention(qkv, layer, sequences.offsets, sequences.positions, cache, sequences.key_counts)
 
+    def pack_delta_net(self, spec: specs.DeltaNetSpec) -> Packed:
+        arrays = map(layers.contiguous, (spec.conv, spec.decay_rates, spec.dt_bias))
+        sizes = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
+        return extension.DeltaNet(*sizes, *arrays, layers.row_norm(spec.norm))
+
+    def delta_net(
+        self, x: np.ndarray, gates: np.ndarray, layer: Packed, sequences: Sequences, state: Cache = None
+    ) -> np.ndarray:
+        return self._engine.delta_net(x, gates, layer, sequences.offsets, state)
+
     def pool_tokens(self, x: np.ndarray, sequences: Sequences, mode: str) -> np.ndarray:
         check_choice("A pooling", mode, specs.TOKEN_POOLINGS)
         return self._engine.pool_tokens(x, sequences.offsets, extension.TokenPooling[mode])
@@ -121,11 +141,17 @@ class NativeBackend:
     def multiply(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return self._engine.multiply(a, b)
 
+    def scale(self, x: np.ndarray, factor: float) -> np.ndarray:
+        return self._engine.scale(x, float(factor))
+
     def concat(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         return self._engine.concat(parts)
 
     def take_rows(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self._engine.take_rows(x, rows)
+
+    def sum_rows(self, x: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return self._engine.sum_rows(x, rows, weights)
 
     def prepend_row(self, x: np.ndarray, row: np.ndarray) -> np.ndarray:
         return self._engine.prepend_row(x, row)

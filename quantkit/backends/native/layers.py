@@ -73,4 +73,7 @@ def attention(spec: specs.AttentionSpec) -> Any:
         query_norm=row_norm(spec.query_norm),
         key_norm=row_norm(spec.key_norm),
         relative_bias=None if bias is None else contiguous(bias.astype(np.float32, copy=False)),
+        lookahead=spec.lookahead,
+        softcap=float(spec.softcap or 0),
+        sinks=contiguous(spec.sinks),
     )

@@ -46,12 +46,15 @@ def attend(
         distance = key_positions - positions[tile, None]
         with single_threaded():
             scores = queries[tile].transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * np.float32(spec.scale)
+            if spec.softcap:
+                scores = np.tanh(scores / spec.softcap) * spec.softcap
             if spec.relative_bias is not None:
                 max_distance = spec.relative_bias.shape[1] // 2
                 scores += spec.relative_bias[:, max_distance + np.clip(distance, -max_distance, max_distance)]
             masked = (spec.causal & (distance > 0)) | (distance <= -(spec.window or np.inf))
-            scores[:, masked] = -np.inf
-            weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-            weights /= weights.sum(axis=2, keepdims=True)
+            scores[:, masked if spec.lookahead is None else masked | (distance > spec.lookahead)] = -np.inf
+            weights = np.exp(scores - (peaks := scores.max(axis=2, keepdims=True)))
+            sinks = 0 if spec.sinks is None else np.exp(spec.sinks[:, None, None] - peaks)
+            weights /= weights.sum(axis=2, keepdims=True) + sinks
             result[tile] = (weights @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
     return result.reshape(len(qkv), -1)

@@ -11,6 +11,7 @@ import numpy as np
 
 from quantkit.backends import specs
 from quantkit.backends.checks import (
+    check_groups,
     check_indices,
     check_key_counts,
     check_matrix,
@@ -22,6 +23,7 @@ from quantkit.backends.checks import (
 from quantkit.backends.protocol import LogitComparison, Sequences
 from quantkit.backends.reference import floats, matmul
 from quantkit.backends.reference.attention import attend
+from quantkit.backends.reference.delta_net import delta_net
 from quantkit.base.errors import InputError, check_choice, check_count
 
 Spec = TypeVar("Spec")
@@ -67,7 +69,7 @@ class ReferenceBackend:
     def _pack(self, spec: Spec) -> Spec:
         return spec
 
-    pack_linear = pack_table = pack_conv = pack_norm = pack_attention = _pack
+    pack_linear = pack_table = pack_conv = pack_norm = pack_attention = pack_delta_net = _pack
 
     @ignore_float_errors
     def linear(
@@ -81,6 +83,21 @@ class ReferenceBackend:
             raise InputError("A gated layer takes no residual.")
         gate, up = np.split(y, 2, axis=1)
         return self._epilogue(gate, activation, None) * up
+
+    def grouped_linear(
+        self,
+        x: np.ndarray,
+        layers: Sequence[specs.LinearSpec],
+        offsets: np.ndarray,
+        rows: np.ndarray,
+        activation: str | None = None,
+    ) -> np.ndarray:
+        check_groups(offsets, len(layers), len(rows))
+        inputs = np.split(self.take_rows(x, rows), offsets[1:-1])
+        parts = [self.linear(own, layer, activation) for own, layer in zip(inputs, layers, strict=True)]
+        for part in parts:
+            check_shape(part, (len(part), parts[0].shape[1]))
+        return np.concatenate(parts)
 
     @ignore_float_errors
     def embed(self, ids: np.ndarray, table: specs.TableSpec) -> np.ndarray:
@@ -158,6 +175,22 @@ class ReferenceBackend:
         )
 
     @ignore_float_errors
+    def delta_net(
+        self,
+        x: np.ndarray,
+        gates: np.ndarray,
+        layer: specs.DeltaNetSpec,
+        sequences: Sequences,
+        state: np.ndarray | None = None,
+    ) -> np.ndarray:
+        check_matrix(x, layer.input_width)
+        check_shape(gates, (len(x), 2 * layer.value_heads))
+        check_shape(state, (sequences.count, layer.state_size))
+        state = np.zeros((sequences.count, layer.state_size), np.float32) if state is None else state
+        spans = zip(_spans(sequences, len(x)), state, strict=True)
+        return np.concatenate([delta_net(x[span], gates[span], layer, own) for span, own in spans])
+
+    @ignore_float_errors
     def pool_tokens(self, x: np.ndarray, sequences: Sequences, mode: str) -> np.ndarray:
         check_choice("A pooling", mode, specs.TOKEN_POOLINGS)
         return np.array([floats.TOKEN_POOLINGS[mode](x[span]) for span in _spans(sequences, len(x))], np.float32)
@@ -181,6 +214,10 @@ class ReferenceBackend:
         check_shape(b, a.shape)
         return a * b
 
+    @ignore_float_errors
+    def scale(self, x: np.ndarray, factor: float) -> np.ndarray:
+        return x * np.float32(factor)
+
     def concat(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         for part in parts:
             check_shape(part, (len(parts[0]), part.shape[-1]))
@@ -189,6 +226,13 @@ class ReferenceBackend:
     def take_rows(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
         check_indices(rows, len(x), "Row")
         return x[rows]
+
+    @ignore_float_errors
+    def sum_rows(self, x: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        check_rank(x, 2)
+        check_rank(rows, 2)
+        check_shape(weights, rows.shape)
+        return np.einsum("ij,ijk->ik", weights, self.take_rows(x, rows))
 
     def prepend_row(self, x: np.ndarray, row: np.ndarray) -> np.ndarray:
         check_shape(row, x.shape[-1:])

@@ -130,6 +130,9 @@ class Lowering:
     def multiply(self, node: ir.Node, a: str, b: str) -> str:
         return self.g("Mul", a, b)
 
+    def scale(self, node: ir.Node, x: str, factor: float) -> str:
+        return self.g("Mul", x, float(factor))
+
     def concat(self, node: ir.Node, parts: tuple[str, ...]) -> str:
         return self.g("Concat", *parts, axis=1)
 

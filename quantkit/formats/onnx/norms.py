@@ -15,6 +15,8 @@ def activate(g: GraphBuilder, x: str, activation: str | None) -> str:
         return g("Gelu", x, approximate="tanh")
     if activation == "silu":
         return g("Mul", x, g("Sigmoid", x))
+    if activation == "quick_gelu":
+        return g("Mul", x, g("Sigmoid", g("Mul", x, 1.702)))
     return x if activation is None else g(_ONE_NODE[activation], x)
 
 

@@ -29,7 +29,7 @@ def wrong_values(right):
             yield from (right.take(range(count), axis, mode="wrap") for count in (0, size - 1, size + 1))
         for index, value in itertools.product((0, -1), (-(2**31), -1, 1000, 2**31 - 1)):
             if right.dtype == np.int32:
-                yield np.where(np.arange(right.size) == index % right.size, np.int32(value), right)
+                yield np.where(np.arange(right.size).reshape(right.shape) == index % right.size, np.int32(value), right)
 
 
 def codes(v, rows=6, width=40, block=16, bits=8):
@@ -60,16 +60,21 @@ def linear(engine, v):
         engine.linear(v(normal(3, 40)), v(matrix), ext.Activation.relu, v(normal(3, 6)))
     gated = ext.Matrix(engine, ext.Weights(v(normal(6, 7))), None, ext.InputPlan([], v(False), False, None, 0), True)
     engine.linear(v(normal(13, 7)), gated, ext.Activation.silu, None)
+    engine.grouped_linear(v(normal(4, 7)), [gated, v(gated)], v(ints(0, 1, 3)), v(ints(3, 0, 3)), ext.Activation.silu)
 
 
 def attention(engine, v):
     norms = row_norm(v, 8), row_norm(v, 8)
-    layer = ext.Attention(v(4), v(2), v(8), 1.0, v(True), v(3), v(normal(4)), 1.0, *norms, v(normal(4, 5)))
-    other = ext.Attention(4, v(2), v(8), 1.0, True, None, None, 1.0, None, None, None)
+    layer = ext.Attention(
+        v(4), v(2), v(8), 1.0, v(True), v(3), v(normal(4)), 1.0, *norms, v(normal(4, 5)), v(2), 3.0, v(normal(4))
+    )
+    other = ext.Attention(4, v(2), v(8), 1.0, True, None, None, 1.0, None, None, None, None, 0.0, None)
     for cache in (None, ext.KvCache(engine, other, v(2), v(6))):
         engine.attention(v(normal(5, 64)), v(layer), v(ints(0, 2, 5)), v(ints(0, 1, 3, 4, 5)), cache, None)
-    padded = ext.Attention(4, 2, 8, 1.0, False, None, None, 1.0, None, None, None)
+    padded = ext.Attention(4, 2, 8, 1.0, False, None, None, 1.0, None, None, None, v(1), 0.0, None)
     engine.attention(normal(5, 64), padded, ints(0, 2, 5), ints(0, 1, 0, 1, 2), None, v(ints(1, 3)))
+    delta_net = ext.DeltaNet(v(1), v(2), v(4), v(3), v(normal(3, 14)), v(normal(2)), v(normal(2)), row_norm(v, 3))
+    engine.delta_net(v(normal(5, 20)), v(normal(5, 4)), v(delta_net), v(ints(0, 1, 5)), v(normal(2, 52)))
 
 
 def rows(engine, v):
@@ -81,6 +86,8 @@ def rows(engine, v):
     engine.activate(v(x), ext.Activation.gelu)
     engine.concat([v(x), v(x)])
     engine.take_rows(v(x), v(ints(4, 0)))
+    engine.sum_rows(v(x), v(ints(4, 0, 1, 1).reshape(2, 2)), v(normal(2, 2)))
+    engine.scale(v(x), 2.0)
     engine.prepend_row(v(x[None]), v(x[0]))
     engine.pool_tokens(v(x), v(ints(0, 2, 5)), ext.TokenPooling.last)
     engine.argmax(v(x))
