@@ -2,7 +2,7 @@
 
     python scripts/check_llama_cpp.py PROGRAMS --text TEST --calibration CALIBRATION [NAME...]
 
-PROGRAMS is the folder with llama-perplexity, llama-quantize and llama-tokenize, which scripts/benchmark builds. The
+PROGRAMS is the folder with llama-perplexity, llama-tokenize and the other programs that scripts/benchmark builds. The
 texts are WikiText-2's test and validation splits. It needs the `peers` extra. Exits 1 if any check does not hold.
 With a llama.cpp that was built with BLAS, set LLAMA_ARG_UBATCH=16: it runs larger batches with float activations.
 """
@@ -32,8 +32,13 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support import trained_tokenizers as trained
 from support.gguf_files import rewritten
 from support.tiny import write_model
+from support.tiny_decoders import DECODERS, WRAPPERS
+from support.tiny_variants import VARIANTS
 
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+GRANITE, SMOLVLM = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDERS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2")
+SEEDED_WINDOWS = 256  # in a tiny mixture of experts, a few changed routes make most of the KL
 WINDOWS, WINDOW, SHORT_WINDOW = 8, 512, 128
 TOLERANCE = 0.15
 MIN_SAVED_LOG_PROBABILITY = -16  # llama-perplexity keeps no log-probability below this
@@ -52,7 +57,24 @@ TINY: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen2": ("qwen2", {}),
     "Qwen3": ("qwen3", {}),
     "GPT-2": ("gpt2", {}),
+    **{kind: (kind, {}) for kind in (*DECODERS, *WRAPPERS)},
+    "Gemma 3 with the usual windows": ("gemma3_text", {"sliding_window_pattern": 6, "num_hidden_layers": 7}),
+    **{name: VARIANTS[name] for name in ("gemma3-linear-rope", "gemma4-experts", "phi4-mini", "olmo3-yarn")},
 }
+# For the others, llama.cpp's converter takes only the tokenizers of known models.
+CONVERTED = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+    "granite",
+    "granitemoe",
+    "mixtral",
+    "qwen3_5_text",
+)
 _T = "tokenizer.ggml."
 # Changes to the keys of a valid file, as `rewritten` takes them. Some change what llama.cpp computes, and some do not.
 EDITS: dict[str, dict[str, Any]] = {
@@ -85,6 +107,7 @@ class Bench:
     calibration: Path
     work: Path
     threads: int
+    windows: int = WINDOWS
 
     def run(self, program: str, *arguments: object) -> str:
         command = [sys.executable, self.source / program] if program.endswith(".py") else [self.programs / program]
@@ -95,7 +118,7 @@ class Bench:
 
     def perplexity(self, file: Path, window: int, base: Path, *arguments: object) -> str:
         """Run llama-perplexity on each window's second half. It writes `base`, or with --kl-divergence reads it."""
-        sizes = ("-c", window, "-b", window, "--chunks", WINDOWS, "-t", self.threads)
+        sizes = ("-c", window, "-b", window, "--chunks", self.windows, "-t", self.threads)
         return self.run(
             "llama-perplexity", "-m", file, "-f", self.text, *sizes, "--kl-divergence-base", base, *arguments
         )
@@ -166,6 +189,7 @@ def against_our_float(bench: Bench, what: str, original: str | Path, small: Path
 
 
 def tiny_models(bench: Bench) -> Iterator[Finding]:
+    bench = replace(bench, windows=SEEDED_WINDOWS)
     for index, (what, (kind, settings)) in enumerate(TINY.items()):
         original = write_model(kind, bench.work / f"tiny{index}", **settings)
         for bits in (8, 4):
@@ -187,6 +211,12 @@ def tokenizers(bench: Bench) -> Iterator[Finding]:
         else:
             encode = load_tokenizer(folder).encode
         yield bench.same_tokens(f"a {name} tokenizer", bench.exported(folder, f"{name}-8")[1], encode)
+    for kind in ("gemma3_text", "gemma4_text"):
+        folder = write_model(kind, bench.work / kind, vocab_size=trained.SIZE, vocab_size_per_layer_input=trained.SIZE)
+        trained.write_gemma(folder)
+        yield bench.same_tokens(
+            f"a {kind} tokenizer", bench.exported(folder, f"{kind}-8")[1], load_tokenizer(folder).encode
+        )
 
 
 def refusal(file: Path, original: Path) -> str | None:
@@ -225,16 +255,26 @@ def edited_files(bench: Bench) -> Iterator[Finding]:
 
 
 def converted_files(bench: Bench) -> Iterator[Finding]:
-    """llama.cpp's converter on tiny models. It writes YaRN's gain under a key that llama.cpp does not read."""
+    """llama.cpp's converter on tiny models.
+
+    It writes YaRN's gain under a key that llama.cpp does not read, and leaves out a Gemma 3's sliding window pattern.
+    """
     for index, (what, (kind, settings)) in enumerate(TINY.items()):
-        if kind == "gpt2":  # for which it takes only the tokenizers of known models
+        if kind not in CONVERTED:
             continue
+        settings = settings | ({"vocab_size_per_layer_input": trained.SIZE} if kind == "gemma4_text" else {})
         original = write_model(kind, bench.work / f"theirs{index}", vocab_size=trained.SIZE, **settings)
-        trained.write_sentencepiece(original, converted=kind in ("llama", "mistral"))
+        if kind.startswith("gemma"):
+            trained.write_gemma(original)
+        else:
+            trained.write_sentencepiece(original, converted=kind in ("llama", "mistral"))
         file = bench.work / f"theirs{index}.gguf"
-        bench.run("convert_hf_to_gguf.py", original, "--outtype", "f32", "--outfile", file)
+        bench.run(
+            "convert_hf_to_gguf.py", original, "--outtype", "f32", "--outfile", file, *["--no-mtp"] * ("3_5" in kind)
+        )
         refused = refusal(file, original)
-        yield Finding(f"converted by llama.cpp, {what}", refused or "measured", bool(refused) == ("gain" in what))
+        expected = "gain" in what or (kind == "gemma3_text" and "usual" not in what)
+        yield Finding(f"converted by llama.cpp, {what}", refused or "measured", bool(refused) == expected)
 
 
 def smollm2(bench: Bench) -> Iterator[Finding]:
@@ -247,6 +287,33 @@ def gpt2(bench: Bench) -> Iterator[Finding]:
     small, file = bench.exported(GPT2, "gpt2")
     yield bench.same_tokens("DistilGPT2", file, load_tokenizer(small).encode)
     yield against_our_float(bench, "DistilGPT2 as Q8_0", GPT2, small, file)
+
+
+def public_models(bench: Bench) -> Iterator[Finding]:
+    for model in (GRANITE, SMOLVLM):
+        small, file = bench.exported(model, name := model.partition("/")[2])
+        yield bench.same_tokens(name, file, load_tokenizer(small).encode)
+        yield against_our_float(replace(bench, windows=32), f"{name} as Q8_0", model, small, file)
+
+
+def embedders(bench: Bench) -> Iterator[Finding]:
+    lines = [
+        line.strip()[:300].strip() for line in bench.text.read_text(encoding="utf-8").splitlines() if len(line) > 80
+    ][:200]
+    (texts := bench.work / "texts.txt").write_text("\n".join(lines), encoding="utf-8")
+    for index, model in enumerate((*EMBEDDERS, write_model("qwen3", bench.work / "qwen3-embedder", head="embeddings"))):
+        (small, file), name = bench.exported(model, f"embedder{index}"), Path(model).name
+        yield bench.same_tokens(name, file, load_tokenizer(small).encode)
+        options = ("--embd-output-format", "array", "--no-escape", "-t", bench.threads, "-b", WINDOW)
+        theirs = np.array(json.loads(bench.run("llama-embedding", "-m", file, "-f", texts, *options)))
+        exact, ours = (quantkit.load(each, threads=bench.threads).encode(lines) for each in (model, small))
+        errors = [_cosine_distance(exact, vectors) for vectors in (ours, theirs)]
+        measured = "cosine distance {:.3g} by quantkit, {:.3g} by llama.cpp".format(*errors)
+        yield Finding(f"{name} as Q8_0", measured, abs(errors[1] / errors[0] - 1) <= TOLERANCE)
+
+
+def _cosine_distance(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.mean(1 - (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)))
 
 
 def accurate(bench: Bench) -> Iterator[Finding]:
@@ -266,7 +333,18 @@ def their_files(bench: Bench) -> Iterator[Finding]:
         yield compare_kl(f"llama.cpp's own {kind}", bench.our_kl(file), bench.their_kl(file))
 
 
-_ALL = (tiny_models, tokenizers, edited_files, converted_files, smollm2, gpt2, accurate, their_files)
+_ALL = (
+    tiny_models,
+    tokenizers,
+    edited_files,
+    converted_files,
+    smollm2,
+    gpt2,
+    public_models,
+    embedders,
+    accurate,
+    their_files,
+)
 CHECKS = {check.__name__.replace("_", "-"): check for check in _ALL}
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from quantkit import nn
 from quantkit.algorithms.statistics import SharedInput
+from quantkit.architectures.base import Architecture
 from quantkit.architectures.batch import Batch
 from quantkit.architectures.build import LoadedModel
 from quantkit.architectures.tracing import graph_of
@@ -125,12 +126,19 @@ def find_fold_targets(loaded: LoadedModel, stage: int, batch: Batch) -> dict[Sha
     head = network.head if stage == len(graph.stages) - 1 else None
     paths = Counter(module.path for module in network.modules() if isinstance(module, nn.Weighted | nn.LayerNorm))
     targets = {}
-    for layers, producer in scalable_inputs(graph, stage, head):
+    for layers, producer in (*scalable_inputs(graph, stage, head), *_scalable_expert_inputs(network, stage)):
         shared_input = tuple(layer.path for layer in layers)
         tied = any(paths[path] != 1 for path in (*shared_input, producer.path))  # as a head may be to the embedding
         if not tied and (target := _fold_target(producer, loaded.checkpoint.tensors)):
             targets[shared_input] = target
     return targets
+
+
+def _scalable_expert_inputs(network: Architecture, stage: int) -> Iterator[tuple[tuple[nn.Linear], nn.Linear]]:
+    """Each expert's down projection, and its up projection. The graph holds a layer's experts as one node."""
+    for module in network.blocks[stage - 1].modules() if 0 < stage <= len(network.blocks) else ():
+        if isinstance(module, nn.Experts):
+            yield from (((mlp.down,), mlp.gate_up.layers[1]) for mlp in module.mlps if mlp.gate_up.gated)
 
 
 def scalable_inputs(
@@ -163,7 +171,7 @@ def _scalable_layer(node: Node) -> nn.Linear | nn.LayerNorm | None:
     if isinstance(layer, nn.LayerNorm):
         return layer if layer.weight is not None else None
     if isinstance(layer, nn.Fused):
-        return layer.layers[1] if layer.gated else None
+        return layer.layers[1] if layer.gated and len(layer.layers) == 2 else None
     if isinstance(layer, nn.Linear) and node.arguments["residual"] is None:
         return layer if node.arguments["activation"] in (None, "relu") else None
     return None

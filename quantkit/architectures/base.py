@@ -50,3 +50,9 @@ class Architecture(nn.Module):
     def forward(self, ops: Backend, batch: Batch) -> Tensor:
         """Run the graph that is traced from `begin`, the blocks and `finish`."""
         return interpreter(self, ops, batch).run()
+
+
+def leave_to_tracing(feature: str, present: object) -> None:
+    """Leave a model with a feature that its built-in family lacks to be traced, like one of an unknown family."""
+    if present:
+        raise UnknownArchitectureError(f"quantkit's own code for its family does not run {feature}")

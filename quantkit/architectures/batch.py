@@ -24,7 +24,7 @@ class Batch:
     sequences: Sequences | None = None
     token_types: Tensor | None = None
     mask: np.ndarray | None = None  # on the host: where the tokens, or frames, lie in the padded [batch, length]
-    caches: Mapping[nn.Attention, Cache] = field(default_factory=dict)
+    caches: Mapping[nn.Module, Cache] = field(default_factory=dict)
     positions: Tensor | None = None  # position ids, in the rare batch where they differ from `sequences`'
 
 

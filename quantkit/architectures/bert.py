@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from quantkit.architectures.base import Architecture, Batch
 from quantkit.architectures.blocks import BlockConfig, BlockNames, read_blocks
 from quantkit.architectures.config import Config
 from quantkit.architectures.heads import TaskHead, classifier, is_multi_label, named_task
-from quantkit.architectures.model_type import ModelType
+from quantkit.architectures.model_type import GgufMapping, ModelType, require_for_gguf
 from quantkit.architectures.pipeline import embedding_head, has_pipeline
 from quantkit.architectures.traits import Traits
 from quantkit.architectures.weights import Weights
@@ -242,13 +243,34 @@ def _task_head(
     return TaskHead(["first"], pooler, nn.Activation(variant.pooler_activation), last), labels
 
 
+def _gguf_hyperparameters(config: Config) -> dict[str, Any]:
+    c = BlockConfig.read(config, eps=1e-12)
+    require_for_gguf(config, c.hidden_act in ("gelu", "gelu_tanh"), f"the activation {c.hidden_act}")
+    require_for_gguf(config, config.count("type_vocab_size", 2) > 1, "a single token type")
+    return {
+        "embedding_length": c.hidden_size,
+        "feed_forward_length": c.intermediate_size,
+        "attention.layer_norm_epsilon": c.layer_norm_eps,
+        "attention.causal": False,
+    }
+
+
+_GGUF_NAMES = {
+    "word_embeddings": "token_embd", "position_embeddings": "position_embd", "token_type_embeddings": "token_types",
+    "embeddings.LayerNorm": "token_embd_norm", "query": "attn_q", "key": "attn_k", "value": "attn_v",
+    "attention.output.dense": "attn_output", "attention.output.LayerNorm": "attn_output_norm",
+    "intermediate.dense": "ffn_up", "output.dense": "ffn_down", "output.LayerNorm": "layer_output_norm",
+}  # fmt: skip
+_GGUF = GgufMapping("bert", _GGUF_NAMES, _gguf_hyperparameters, tokenizer_model="bert", tasks=("embeddings",))
+
+
 def _model_type(family: str, variant: BertVariant, tokenizer_class: str) -> ModelType:
     signature_tensor = f"layer.0.{variant.block.qkv[0]}.weight"
     return ModelType(family, partial(Bert, variant=variant), signature_tensor, tokenizer_class=tokenizer_class)
 
 
 MODEL_TYPES = {
-    "bert": _model_type("BERT or RoBERTa", BERT, "Bert"),
+    "bert": replace(_model_type("BERT or RoBERTa", BERT, "Bert"), gguf=_GGUF),
     "roberta": _model_type("BERT or RoBERTa", ROBERTA, "Roberta"),
     "xlm-roberta": _model_type("BERT or RoBERTa", replace(ROBERTA, vocab_size=30522), "XLMRoberta"),
     "camembert": _model_type("BERT or RoBERTa", replace(ROBERTA, vocab_size=30522), "Camembert"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from quantkit import nn
 from quantkit.architectures.base import Architecture, UnknownArchitectureError
@@ -13,8 +13,11 @@ from quantkit.architectures.custom import Factory, construct, import_factory
 from quantkit.architectures.model_type import ModelType
 from quantkit.architectures.registry import factory_for, likely_family, model_type_of
 from quantkit.architectures.weights import Weights
+from quantkit.architectures.wrappers import language_model_config
 from quantkit.base.errors import InputError
+from quantkit.base.units import format_size
 from quantkit.checkpoint import Checkpoint
+from quantkit.checkpoint.stacks import ExpertStack
 from quantkit.checkpoint.stored import FLOAT_DTYPES, StoredTensor
 from quantkit.quant.roles import TensorInfo, is_weight_name, routers
 
@@ -27,6 +30,8 @@ class LoadedModel:
     copies: dict[str, str] = field(default_factory=dict)  # tied tensors that are stored twice, as in `Weights.copies`
     why_unknown: str = ""
     dequantized: tuple[str, ...] = ()  # stored quantized, but run in float32
+    stacks: tuple[ExpertStack, ...] = ()  # fused experts. `checkpoint.tensors` has their matrices in their place
+    carried: tuple[str, ...] = ()  # the tensors of parts that are not run, such as a vision tower
 
     @property
     def network(self) -> Architecture:
@@ -46,6 +51,22 @@ class LoadedModel:
         """The folder of the tokenizer's and the preprocessor's files."""
         location = self.checkpoint.location
         return location.folder or location.weights.parent
+
+    @property
+    def carried_parts(self) -> list[str]:
+        return list(dict.fromkeys(name.removeprefix("model.").partition(".")[0] for name in self.carried))
+
+    @property
+    def not_run(self) -> str:
+        """A sentence on the parts that are carried along but not run. It is empty if there are none."""
+        tensors = {name: self.checkpoint.tensors[name] for name in self.carried}
+        if not tensors:
+            return ""
+        size = format_size(sum(tensor.nbytes for tensor in tensors.values()))
+        kept = "are not run" if any(tensor.scheme for tensor in tensors.values()) else "stay float and are not run"
+        return (
+            f"The language model runs on text alone. The other parts ({', '.join(self.carried_parts)}: {size}) {kept}."
+        )
 
     def next_steps(self) -> str:
         """Advice for a model whose architecture is unknown."""
@@ -69,15 +90,32 @@ def build(checkpoint: Checkpoint, architecture: str | Factory | None = None) -> 
         if checkpoint.graph is not None:
             return _imported(checkpoint, checkpoint.graph, config)
         given = import_factory(architecture) if isinstance(architecture, str) else architecture
+        config = config if given else language_model_config(config)
         factory = given or factory_for(None if checkpoint.config is None else config)
         weights = Weights(checkpoint.tensors, location.weights)
         network = construct(factory, config, weights)
     except UnknownArchitectureError as error:
-        return LoadedModel(checkpoint, None, _matrices(checkpoint, list(checkpoint.tensors)), why_unknown=str(error))
+        return unknown_model(checkpoint, str(error))
+    except InputError:
+        if (
+            architecture is None
+            and checkpoint.record
+            and "why_unknown" in checkpoint.record.notes
+            and not location.borrowed
+        ):
+            return unknown_model(checkpoint, "it was quantized when its architecture was not known")
+        raise
+    checkpoint = replace(checkpoint, tensors=cast(Any, weights.tensors))
     weights.warn_of_ignored()
     weights.warn_of_dequantized()
     tensors = weights.declared | _matrices(checkpoint, weights.unused())
-    return LoadedModel(checkpoint, network, tensors, weights.copies, dequantized=tuple(weights.dequantized))
+    parts = tuple(weights.dequantized), tuple(weights.stacks), tuple(weights.carried)
+    return LoadedModel(checkpoint, network, tensors, weights.copies, "", *parts)
+
+
+def unknown_model(checkpoint: Checkpoint, why: str) -> LoadedModel:
+    """A model that cannot be run, but whose matrices can be quantized and compared."""
+    return LoadedModel(checkpoint, None, _matrices(checkpoint, list(checkpoint.tensors)), why_unknown=why)
 
 
 def _imported(checkpoint: Checkpoint, graph: bytes, config: Config) -> LoadedModel:

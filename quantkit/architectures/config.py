@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "gelu_accurate": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
     "silu": "silu",
     "swish": "silu",
     "tanh": "tanh",
@@ -43,6 +44,13 @@ class Config:
         """The value unchecked."""
         value = self.values.get(key)
         return default if value is None else value
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Config:
+        """These values for the keys that are absent. A null stays null, as it does in transformers."""
+        return replace(self, values={**defaults, **self.values})
+
+    def with_values(self, **values: Any) -> Config:
+        return replace(self, values={**self.values, **values})
 
     def _required(self, key: str, default: Any) -> Any:
         value = self.get(key, default)
@@ -89,6 +97,16 @@ class Config:
         if type(value) not in (int, float) or not (1e-30 if positive else 0) <= value < 1e30:
             raise InputError(f"{self.where}: {key!r} must be a positive number, not {brief(value)}.")
         return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key, positive=True)
+
+    def per_layer(self, key: str, choices: Collection[Any], default: list[Any]) -> list[Any]:
+        """One of `choices` for each layer. `default` has the right length."""
+        values = self.get(key, default)
+        if not isinstance(values, list) or len(values) != len(default) or any(v not in list(choices) for v in values):
+            raise InputError(f"{self.where}: {key!r} must give {' or '.join(map(str, choices))} for each layer.")
+        return values
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.choice(key, (False, True, 0, 1), default))

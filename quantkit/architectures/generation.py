@@ -13,7 +13,7 @@ import numpy as np
 from quantkit import nn
 from quantkit.architectures.base import Architecture, Batch
 from quantkit.architectures.tracing import interpreter
-from quantkit.backends import Backend, Sequences, Tensor
+from quantkit.backends import Backend, Cache, Sequences, Tensor
 from quantkit.base.errors import InputError, brief, check_count
 
 
@@ -100,8 +100,8 @@ def _cached_steps(
 ) -> _Steps:
     assert prompt.mask is not None
     lengths = prompt.mask.sum(axis=1)
-    layers = (module for module in network.modules() if isinstance(module, nn.Attention))
-    caches = {layer: ops.new_cache(layer.packed(ops), len(lengths), capacity) for layer in layers}
+    layers = (module for module in network.modules() if isinstance(module, nn.Attention | nn.DeltaNet))
+    caches: dict[nn.Module, Cache] = {layer: layer.new_cache(ops, len(lengths), capacity) for layer in layers}
     hidden = network.forward(ops, replace(prompt, caches=caches))
     result = next_token(ops.take_rows(hidden, ops.upload(np.cumsum(lengths) - 1)))
     sequences = Sequences.of(ops, [1] * len(lengths), lengths)

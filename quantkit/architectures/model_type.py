@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from quantkit.architectures.base import Architecture
 from quantkit.architectures.config import Config
 from quantkit.architectures.custom import Factory
 from quantkit.base.errors import InputError, brief
+
+
+class GgufOrder(NamedTuple):
+    """For each row of a GGUF matrix, and for each run of its columns, the place in the checkpoint's matrix."""
+
+    rows: np.ndarray | None = None  # it repeats, if it is shorter than the matrix
+    column_runs: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,18 @@ class GgufMapping:
     hyperparameters: Callable[[Config], dict[str, Any]]  # metadata, by key without the architecture's prefix
     permuted: tuple[str, ...] = ()  # tensors whose rows are interleaved, for RoPE on adjacent pairs and not on halves
     rope_factors: bool = False  # whether llama.cpp reads rope_freqs.weight for this architecture
+    longrope: bool = False  # whether `constants` has the factors of LongRoPE
+    truncates_yarn: bool = True  # the `truncate` of YaRN that the architecture is meant for
+    # Small tensors that no layer holds by name, such as attention sinks, by their whole GGUF names.
+    constants: Callable[[Config, Architecture], dict[str, np.ndarray]] = lambda config, network: {}
+    orders: Callable[[Config], dict[str, GgufOrder]] = lambda config: {}  # of tensors that are permuted otherwise
+    attention_scale: Callable[[Config], float] | None = None  # llama.cpp's, by default 1 / sqrt(head_dim)
+    rope_config: Callable[[Config], Config] = lambda config: config  # the config with full attention's RoPE
+    window_period: int | None = None  # by default, every nth layer has no sliding window. None if it ignores windows
+    merged: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # a tensor that other writers make of two
+    tokenizer_model: str | None = None  # tokenizer.ggml.model, where the architecture has its own
+    tasks: tuple[str, ...] = ("causal-lm",)
+    tied_head: bool | None = None  # True if llama.cpp always reads the head from the embedding, and False if never
 
 
 @dataclass(frozen=True)
@@ -29,6 +51,7 @@ class VllmMapping:
     tensor_name: Callable[[str], str]  # from the stored name, which may lack the base model's prefix
     embedding: str
     head: str
+    experts_in_transformers: bool = True  # whether transformers too loads its experts, quantized one by one
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,43 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from quantkit.architectures import bert, gpt2, llama, resnet, vit, wav2vec2
+from quantkit.architectures import (
+    bert,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mixtral,
+    olmo,
+    phi,
+    qwen,
+    qwen3_5,
+    resnet,
+    smollm3,
+    vit,
+    wav2vec2,
+)
 from quantkit.architectures.base import UnknownArchitectureError
 from quantkit.architectures.config import Config
 from quantkit.architectures.custom import Factory
 from quantkit.architectures.model_type import ModelType
+from quantkit.architectures.wrappers import language_model_config
 from quantkit.base.errors import brief, warn
 
 MODEL_TYPES: dict[str, ModelType] = {
     **llama.MODEL_TYPES,
+    **qwen.MODEL_TYPES,
+    **qwen3_5.MODEL_TYPES,
+    **gemma.MODEL_TYPES,
+    **gemma4.MODEL_TYPES,
+    **phi.MODEL_TYPES,
+    **olmo.MODEL_TYPES,
+    **granite.MODEL_TYPES,
+    **smollm3.MODEL_TYPES,
+    **mixtral.MODEL_TYPES,
+    **gpt_oss.MODEL_TYPES,
     **gpt2.MODEL_TYPES,
     **bert.MODEL_TYPES,
     **vit.MODEL_TYPES,
@@ -23,8 +51,8 @@ MODEL_TYPES: dict[str, ModelType] = {
 
 
 def model_type_of(config: Mapping[str, Any] | None) -> ModelType | None:
-    """The entry for a config.json, or None where no family has its `model_type`."""
-    return MODEL_TYPES.get(str((config or {}).get("model_type")))
+    """The entry for a config.json, or None where no family has its `model_type`. A wrapper has its language model's."""
+    return MODEL_TYPES.get(str(language_model_config(Config(config or {})).get("model_type")))
 
 
 def is_timm(config: Config) -> bool:

@@ -1,4 +1,4 @@
-"""RoPE frequencies, with linear, Llama 3 and YaRN scaling."""
+"""RoPE frequencies, with linear, Llama 3, YaRN and LongRoPE scaling."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ class Rope:
 
     @property
     def kind(self) -> str:
-        kinds = ("default", "linear", "dynamic", "llama3", "yarn")
+        kinds = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional", "mrope")
         kind = self.section.choice("rope_type", kinds, self.section.get("type", "default"))
-        return "default" if kind == "dynamic" else kind  # dynamic scaling only acts past the trained length
+        # Dynamic scaling only acts past the trained length, and multimodal RoPE only on images.
+        return "default" if kind in ("dynamic", "mrope") else kind
 
     @property
     def theta(self) -> float:
@@ -42,8 +43,22 @@ class Rope:
 
     @property
     def factor(self) -> float:
-        default = self.positions / self.original_length if self.kind == "yarn" and self.positions else None
+        default = (
+            self.positions / self.original_length if self.kind in ("yarn", "longrope") and self.positions else None
+        )
         return self.section.number("factor", default, positive=True)
+
+    @property
+    def fraction(self) -> float:
+        """The share of each head that is rotated."""
+        return self.section.number("partial_rotary_factor", self.config.get("partial_rotary_factor", 1))
+
+    def longrope_factors(self, key: str, count: int) -> np.ndarray:
+        """What LongRoPE divides each frequency by: `short_factor` within the original length, `long_factor` past it."""
+        values, where = self.section.get(key), self.section.where
+        if not isinstance(values, list) or len(values) != count:
+            raise InputError(f"{where}: {key!r} must list {count} numbers, one for each rotary frequency.")
+        return np.array([Config({key: value}, where=where).number(key, positive=True) for value in values], np.float32)
 
     @property
     def ramp(self) -> tuple[float, float, bool]:
@@ -56,23 +71,37 @@ class Rope:
         )
 
 
-def rotary(config: Config, head_dim: int, positions: int) -> tuple[Rotary, int]:
-    """The RoPE frequencies, and the context length after scaling."""
+def of_layer_type(config: Config, layer_type: str, theta: float) -> Config:
+    """The config with one layer type's RoPE as its own. An older `rope_scaling` is that of full attention."""
+    own = dict(config.section("rope_parameters").section(layer_type).values)
+    if layer_type == "full_attention":
+        own |= config.section("rope_scaling").values
+    return config.with_values(rope_scaling=None, rope_parameters=own, rope_theta=theta)
+
+
+def rotary(config: Config, head_dim: int, positions: int, partial: bool = False) -> tuple[Rotary, int]:
+    """The RoPE frequencies, and the context length after scaling. `partial` allows part of a head to be rotated."""
     rope = Rope(config, positions)
     section, kind, theta = rope.section, rope.kind, rope.theta
-    if (
-        section.number("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1
-        or head_dim % 2
-        or theta <= 1
-    ):
-        raise InputError(
-            f"{section.where}: this family needs whole heads of an even size rotated, and a theta above 1."
-        )
+    if partial and kind != "proportional":
+        head_dim = int(head_dim * rope.fraction)
+    if not (0 < rope.fraction <= 1 if partial else rope.fraction == 1) or head_dim % 2 or not head_dim or theta <= 1:
+        heads = "an even part of each head" if partial else "whole heads of an even size"
+        raise InputError(f"{section.where}: this family needs {heads} rotated, and a theta above 1.")
     # The exponents and powers are rounded to float32, as the models were trained with them.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
     if kind == "default":
         return Rotary(frequencies), positions
+    if kind == "proportional":
+        frequencies[int(rope.fraction * head_dim // 2) :] = 0
+        return Rotary(frequencies / np.float32(section.number("factor", 1, positive=True))), positions
+    if (
+        kind == "longrope"
+    ):  # past the original length, every position changes its frequencies, so the context ends there
+        gain = math.sqrt(1 + math.log(max(rope.factor, 1)) / math.log(max(rope.original_length, 2)))
+        frequencies /= rope.longrope_factors("short_factor", len(frequencies))
+        return Rotary(frequencies, section.number("attention_factor", gain)), min(positions, rope.original_length)
     interpolated, gain = np.ones(len(frequencies)), 1.0
     if kind == "llama3":
         interpolated = _llama3_ramp(section, frequencies * rope.original_length / (2 * math.pi))

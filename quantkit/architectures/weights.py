@@ -9,9 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from quantkit import nn
+from quantkit.architectures.base import UnknownArchitectureError
 from quantkit.base.errors import InputError, brief, suggestion, warn
 from quantkit.base.words import counted
 from quantkit.checkpoint.format import StoredQTensor
+from quantkit.checkpoint.stacks import ExpertStack
 from quantkit.checkpoint.stored import FLOAT_DTYPES, StoredTensor
 from quantkit.nn.conv import Sizes
 from quantkit.quant.arrays import Shape
@@ -40,7 +42,9 @@ class Weights:
         self.declared: dict[str, TensorInfo] = {}  # the quantizable tensors, by stored name
         self.copies: dict[str, str] = {}  # tied tensors that are stored twice: the copy's name, then the other's
         self.dequantized: list[str] = []  # quantized tensors that `array` gave out as float32
-        self._tensors, self._where = tensors, where
+        self.stacks: list[ExpertStack] = []  # the fused experts, whose matrices take their place in `tensors`
+        self.carried: list[str] = []  # tensors of a part that is not run, such as a vision tower. They stay float
+        self.tensors, self._where = dict(tensors), where
         self._used: set[str] = set()
         self.optional_prefixes()
 
@@ -48,7 +52,7 @@ class Weights:
         """Match names with or without these prefixes, as only some checkpoints have the base model's."""
         self._prefixes = prefixes
         self._names: dict[str, str] = {}
-        for name in self._tensors:
+        for name in self.tensors:
             if (other := self._names.setdefault(self._canonical(name), name)) != name:
                 raise InputError(f"{self._where}: holds both {brief(other)} and {brief(name)}, which mean one tensor.")
 
@@ -69,11 +73,11 @@ class Weights:
         return self._names[self._canonical(name)]
 
     def shape(self, name: str) -> Shape:
-        return self._tensors[self.stored_name(name)].shape
+        return self.tensors[self.stored_name(name)].shape
 
     def source(self, name: str, shape: Shape) -> WeightSource:
         stored = self.stored_name(name)
-        source = self._tensors[stored]
+        source = self.tensors[stored]
         if source.shape != shape:
             raise InputError(
                 f"{self._where}: {brief(stored)} is {list(source.shape)}, but the config means {list(shape)}."
@@ -107,11 +111,52 @@ class Weights:
     def bias(self, path: str, size: int, present: bool = True) -> np.ndarray | None:
         return self.array(f"{path}.bias", (size,)) if present else None
 
-    def linear(self, path: str, outputs: int, inputs: int, bias: bool = True, transposed: bool = False) -> nn.Linear:
-        """`transposed` is for matrices stored as [in, out]."""
+    def linear(
+        self,
+        path: str,
+        outputs: int,
+        inputs: int,
+        bias: bool = True,
+        transposed: bool = False,
+        *,
+        keep_float: bool = False,
+    ) -> nn.Linear:
+        """`transposed` is for matrices stored as [in, out]. With `keep_float`, recipes do not quantize the layer."""
         shape, axis = ((inputs, outputs), 0) if transposed else ((outputs, inputs), 1)
         source, name = self.declare(f"{path}.weight", shape, "linear", axis)
+        if keep_float:
+            del self.declared[name]
         return nn.Linear(source, self.bias(path, outputs, bias), input_axis=axis, path=name)
+
+    def expert(self, name: str, shape: Shape, stack: str, bias: np.ndarray | None = None) -> nn.Linear:
+        """One projection of one expert. `stack` is as in `TensorInfo`."""
+        source, stored = self.declare(name, shape, "linear")
+        self.declared[stored] = replace(self.declared[stored], stack=stack)
+        return nn.Linear(source, bias, path=stored)
+
+    def unstack(self, stack: ExpertStack) -> ExpertStack:
+        """Split fused experts into their matrices, unless they are stored so. Returns the stack by its stored name."""
+        first = stack.names(0)[0]
+        if self.has(first):
+            stack = replace(stack, name=self.stored_name(first).removesuffix(first.removeprefix(stack.name)))
+        else:
+            source, stack = self.source(stack.name, stack.shape), replace(stack, name=self.stored_name(stack.name))
+            if not isinstance(source, StoredTensor):
+                raise UnknownArchitectureError("its fused experts were quantized as one tensor")
+            del self.tensors[stack.name], self._names[self._canonical(stack.name)]
+            self.tensors |= (matrices := stack.split(source))
+            self._names |= {self._canonical(name): name for name in matrices}
+        self.stacks.append(stack)
+        return stack
+
+    def ignore(self, pattern: re.Pattern[str]) -> list[str]:
+        """Mark the unused tensors whose names match as ones that the model rightly has no use for, and list them."""
+        self._used.update(names := [name for name in self.unused() if pattern.search(name)])
+        return names
+
+    def carry(self, pattern: re.Pattern[str]) -> None:
+        """Keep the tensors whose names match as they are: they are neither run nor quantized."""
+        self.carried += self.ignore(pattern)
 
     def conv(
         self,
@@ -176,21 +221,22 @@ class Weights:
             return all(np.array_equal(*pair) for pair in zip(a.byte_blocks(), b.byte_blocks(), strict=True))
         return not (a.scheme or b.scheme) and np.array_equal(self.array(first, shape), self.array(second, shape))
 
-    def layer_norm(self, path: str, width: int, eps: float) -> nn.LayerNorm:
+    def layer_norm(self, path: str, width: int, eps: float, bias: bool = True) -> nn.LayerNorm:
         name = f"{path}.weight"
-        return nn.LayerNorm(self.array(name, (width,)), self.bias(path, width), eps, path=self.stored_name(name))
+        return nn.LayerNorm(self.array(name, (width,)), self.bias(path, width, bias), eps, path=self.stored_name(name))
 
     def group_norm(self, path: str, groups: int, channels: int, eps: float) -> nn.GroupNorm:
         name = f"{path}.weight"
         weight, bias = self.array(name, (channels,)), self.bias(path, channels)
         return nn.GroupNorm(groups, weight, bias, eps, path=self.stored_name(name))
 
-    def rms_norm(self, path: str, width: int, eps: float) -> nn.RMSNorm:
-        name = f"{path}.weight"
-        return nn.RMSNorm(self.array(name, (width,)), eps, path=self.stored_name(name))
+    def rms_norm(self, path: str, width: int, eps: float, zero_centered: bool = False) -> nn.RMSNorm:
+        """A `zero_centered` norm multiplies by one plus its stored weight, as Gemma's do."""
+        weight = self.array(name := f"{path}.weight", (width,))
+        return nn.RMSNorm(weight + 1 if zero_centered else weight, eps, path=self.stored_name(name))
 
     def unused(self) -> list[str]:
-        return [name for name in self._tensors if name not in self._used]
+        return [name for name in self.tensors if name not in self._used]
 
     def warn_of_ignored(self) -> None:
         """Warn of unused tensors, such as a head or further layers: the config may be another model's."""

@@ -109,3 +109,21 @@ class StoredTensor:
                 yield file
         except OSError as error:
             raise InputError(f"{self.file}: cannot be read ({error.strerror}).") from error
+
+
+@dataclass(frozen=True, slots=True)
+class ComputedTensor(StoredTensor):
+    """A tensor that is computed from stored ones as it is read. Its file serves only to name it in messages."""
+
+    def rows(self, span: slice) -> np.ndarray:
+        """A slice along the first axis, in the tensor's dtype."""
+        raise NotImplementedError
+
+    def load(self, mapped: bool = False) -> np.ndarray:
+        return self.read(0, self.shape)
+
+    def _read_bytes(self, start: int, count: int) -> np.ndarray:
+        row_bytes = self.nbytes // self.shape[0]
+        first, skipped = divmod(start, row_bytes)
+        rows = np.ascontiguousarray(self.rows(slice(first, -(-(start + count) // row_bytes))))
+        return rows.reshape(-1).view(np.uint8)[skipped : skipped + count]

@@ -17,6 +17,7 @@ from quantkit.base import progress
 from quantkit.base.errors import InputError, check_count
 from quantkit.data import Sample
 from quantkit.evaluation.accumulators import Accumulators, Count
+from quantkit.evaluation.routing import routing_change
 from quantkit.evaluation.runners import Runner
 from quantkit.evaluation.tasks.base import Outputs, Task
 from quantkit.execution import Executor, Inline, merge_into
@@ -81,6 +82,7 @@ class Scorer:
     backend: str | Backend  # a name, if it is sent to a worker
     threads: int | None = None
     counts_clipping: bool = False  # an observer keeps the graph from reusing buffers, so only static scales get one
+    counts_routing: bool = False  # both runners then give what a `RoutingRunner` does
 
     def __call__(
         self, group: BatchGroup, advance: Callable[[float], None] = lambda fraction: None
@@ -90,10 +92,12 @@ class Scorer:
         flat = [batch for batches in inputs for batch in batches]
         clipping = Clipping()
         with nn.observe(clipping) if self.counts_clipping else nullcontext():
-            expected, actual = (
-                iter(runner.outputs(ops, flat, lambda fraction: advance(fraction / 2)))
-                for runner in (self.float_runner, self.quantized_runner)
-            )
+            runners, routing = (self.float_runner, self.quantized_runner), {}
+            outputs = [runner.outputs(ops, flat, lambda fraction: advance(fraction / 2)) for runner in runners]
+            if self.counts_routing:
+                routing["routing_change"] = routing_change(flat, *([pair[1] for pair in side] for side in outputs))
+                outputs = [[pair[0] for pair in side] for side in outputs]
+            expected, actual = map(iter, outputs)
             results = [
                 self.task.score(
                     ops,
@@ -105,7 +109,7 @@ class Scorer:
             ]
         self.float_runner.release()
         self.quantized_runner.release()
-        return [*results, {"clipped": clipping.clipped, "static_inputs": clipping.seen}]
+        return [*results, {"clipped": clipping.clipped, "static_inputs": clipping.seen} | routing]
 
 
 def compare(
@@ -136,6 +140,6 @@ def compare(
                 merge_into(total, accumulated)
             advance(sizes.popleft() - reported)
             reported = 0.0
-    if total.keys() <= {"clipped", "static_inputs"}:
+    if total.keys() <= {"clipped", "static_inputs", "routing_change"}:
         raise InputError("The data leaves nothing to score. Give more of it, or lower --min-context.")
     return total

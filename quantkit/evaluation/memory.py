@@ -14,6 +14,7 @@ from quantkit.base.units import format_size, parse_size
 from quantkit.data import Sample
 from quantkit.evaluation.comparison import BATCH_TOKENS, BATCH_VALUES, BatchGroup, sample_size
 from quantkit.execution.machine import available_memory, resident_memory
+from quantkit.nn.experts import active_shares
 
 _PACKING = 1.15  # packed panels pad their edges, and carry wider scales and column sums
 _LOGITS_BYTES = 40_000_000
@@ -54,9 +55,11 @@ def _widths(network: Architecture) -> tuple[int, int]:
     if (first := network.traits.inputs[0]) != "input_ids":
         growth = _ARRAY_GROWTH if network.traits.takes_raw_tensors else _STATE_GROWTH.get(first, _ARRAY_GROWTH)
         return growth, 4 * growth
-    blocks = [_layers(block) for block in network.blocks or [network]]
+    blocks, shares = [_layers(block) for block in network.blocks or [network]], active_shares(network)
     width = max((min(layer.source.shape) for layers in blocks for layer in layers), default=1)
-    return width, 3 * width + max(sum(layer.outputs for layer in layers) for layers in blocks)
+    return width, 3 * width + int(
+        max(sum(layer.outputs * shares.get(layer, 1) for layer in layers) for layers in blocks)
+    )
 
 
 def _expected_batch_size(network: Architecture, batch_size: int | None, device: str) -> int:

@@ -44,7 +44,9 @@ def weight_errors(original: Checkpoint, quantized: Checkpoint) -> Iterator[Weigh
     tensors = {name: tensor for name, tensor in quantized.tensors.items() if isinstance(tensor, StoredQTensor)}
     with progress.track("Comparing weights", sum(tensor.nbytes for tensor in tensors.values())) as advance:
         for name, tensor in tensors.items():
-            yield _error(name, original.stored[name], tensor)
+            exact = original.stored.get(name) or original.tensors[name]  # an expert's matrix may be part of a tensor
+            assert isinstance(exact, StoredTensor)
+            yield _error(name, exact, tensor)
             advance(tensor.nbytes)
 
 

@@ -17,7 +17,7 @@ from quantkit.checkpoint.format import StoredQTensor
 from quantkit.formats.compressed.vllm import kernel_notes
 from quantkit.quant import InputPlan, Scheme
 from quantkit.quant.number_formats import INT4, INT8, NumberFormat
-from quantkit.quant.roles import TensorInfo
+from quantkit.quant.roles import TensorInfo, by_stack
 from quantkit.quant.scale_format import HALF_DTYPES, ScaleFormat
 
 Choice = tuple[Scheme, InputPlan]
@@ -37,12 +37,20 @@ def half_dtype(loaded: LoadedModel) -> str | None:
 class FormatConstraints:
     name: str
     tasks: tuple[str, ...] = ("causal-lm",)
+    runtime = ""
     number_formats: tuple[NumberFormat, ...] = (INT8, INT4)
 
     @property
     def supported_models(self) -> str:
-        families = dict.fromkeys(each.family for each in MODEL_TYPES.values() if self.supports(each))
-        return f"{' and '.join(families)} language models"
+        def families(task: str) -> str:
+            types = (each for each in MODEL_TYPES.values() if self.supports(each) and task in self.tasks_of(each))
+            return ", ".join(dict.fromkeys(each.family for each in types))
+
+        embedders = families("embeddings")
+        return f"{families('causal-lm')} language models" + (f", and some embedders ({embedders})" if embedders else "")
+
+    def tasks_of(self, model_type: ModelType | None) -> tuple[str, ...]:
+        return self.tasks
 
     def supports(self, model_type: ModelType | None) -> bool:
         """Whether the format's runtime has this model type. None is one that no built-in family has."""
@@ -72,7 +80,7 @@ class FormatConstraints:
         if loaded.architecture is None:
             return f"{self.name} needs a known architecture, and {loaded.why_unknown}"
         kind, task = (loaded.checkpoint.config or {}).get("model_type"), loaded.architecture.traits.task
-        if task not in self.tasks or not self.supports(loaded.model_type):
+        if task not in self.tasks_of(loaded.model_type) or not self.supports(loaded.model_type):
             return f"{self.name} holds {self.supported_models}, and this model is of type {brief(kind)}, for {task}"
         return None
 
@@ -89,10 +97,11 @@ class FormatConstraints:
         for name, tensor in loaded.tensors.items():
             if name in choices and (reason := self.obstacle(tensor, *choices[name])):
                 yield f"{brief(name)} {reason}"
+        why = f"{self.runtime} runs them as one matmul"
         for first, *others in self.fused_tensors(loaded):
             for other in others:
                 if _effective(choices.get(other)) != _effective(choices.get(first)):
-                    yield f"{brief(first)} and {brief(other)} differ in scheme, and vLLM runs them as one matmul"
+                    yield f"{brief(first)} and {brief(other)} differ in scheme, and {why}"
 
 
 def _effective(choice: Choice | None) -> Choice | None:
@@ -106,16 +115,22 @@ def _effective(choice: Choice | None) -> Choice | None:
 
 
 class GgufConstraints(FormatConstraints):
-    name = "gguf"
+    name, runtime = "gguf", "llama.cpp"
 
     def supports(self, model_type: ModelType | None) -> bool:
         return bool(model_type and model_type.gguf)
+
+    def tasks_of(self, model_type: ModelType | None) -> tuple[str, ...]:
+        return model_type.gguf.tasks if model_type and model_type.gguf else ()
 
     def can_quantize(self, tensor: TensorInfo) -> bool:
         return tensor.shape[tensor.input_axis] % GGUF_BLOCK == 0
 
     def scale_format(self, loaded: LoadedModel) -> ScaleFormat:
         return ScaleFormat("F16")
+
+    def fused_tensors(self, loaded: LoadedModel) -> list[tuple[str, ...]]:
+        return [names for names in by_stack(loaded.tensors.values()).values() if names[1:]]
 
     def _scheme_obstacle(self, tensor: TensorInfo, scheme: Scheme, plan: InputPlan) -> str | None:
         if not self.can_quantize(tensor):
@@ -132,7 +147,7 @@ class GgufConstraints(FormatConstraints):
 
 
 class CompressedTensorsConstraints(FormatConstraints):
-    name = "compressed-tensors"
+    name, runtime = "compressed-tensors", "vLLM"
 
     def supports(self, model_type: ModelType | None) -> bool:
         return bool(model_type and model_type.vllm)
@@ -148,8 +163,11 @@ class CompressedTensorsConstraints(FormatConstraints):
         return list(kernel_notes(loaded.tensors, choices))
 
     def fused_tensors(self, loaded: LoadedModel) -> list[tuple[str, ...]]:
-        fused = (module for module in loaded.network.modules() if isinstance(module, nn.Fused))
-        return [tuple(layer.path for layer in module.layers) for module in fused]
+        fused = (module for module in loaded.network.modules() if isinstance(module, nn.Fused | nn.Experts))
+        groups = (tuple(layer.path for layer in module.modules() if isinstance(layer, nn.Linear)) for module in fused)
+        # An expert's own gate and up belong to the group of all its layer's experts, which comes first.
+        group_of = {name: group for group in reversed(list(groups)) for name in group if name in loaded.tensors}
+        return list(dict.fromkeys(group_of[name] for name in loaded.tensors if name in group_of))
 
     def _scheme_obstacle(self, tensor: TensorInfo, scheme: Scheme, plan: InputPlan) -> str | None:
         if tensor.role == "embedding" or (tensor.role == "head" and plan.activations == "float"):

@@ -12,6 +12,7 @@ import numpy as np
 from quantkit.base.errors import InputError, brief
 from quantkit.checkpoint import Checkpoint
 from quantkit.checkpoint.format import StoredQTensor
+from quantkit.checkpoint.stacks import ExpertStack, recorded_stacks
 from quantkit.checkpoint.stored import DTYPES, StoredTensor
 from quantkit.formats.chunks import float_chunks
 from quantkit.formats.folder import TensorGroup, write_file, write_folder
@@ -22,13 +23,25 @@ FLOAT_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 def write_floats(checkpoint: Checkpoint, place: Path, dtype: str = "f32") -> None:
     """`place` is a staged folder, or a staged file for the weights alone."""
     sources = checkpoint.tensors | {copy: checkpoint.tensors[kept] for copy, kept in _tied(checkpoint).items()}
-    groups = [float_group(name, source, dtype.upper()) for name, source in sorted(sources.items())]
+    by_name = {name: float_group(name, source, dtype.upper()) for name, source in sources.items()}
+    for stack in recorded_stacks(checkpoint.record.notes if checkpoint.record else {}, sources):
+        by_name[stack.name] = _fused(stack, [[by_name.pop(n) for n in stack.names(e)] for e in range(stack.count)])
+    groups = [group for _, group in sorted(by_name.items())]
     if checkpoint.graph is not None:
         groups = _in_graph_shapes(groups, checkpoint.graph, checkpoint.location.weights)
     if place.is_dir():
         write_folder(checkpoint, place, groups, FLOAT_TYPES[dtype])
     else:
         write_file(checkpoint, place, groups)
+
+
+def _fused(stack: ExpertStack, experts: list[list[TensorGroup]]) -> TensorGroup:
+    def values() -> Iterator[tuple[str, np.ndarray]]:
+        for matrices in experts:
+            yield stack.name, stack.join([np.concatenate([chunk for _, chunk in each.values()]) for each in matrices])
+
+    ((dtype, _),) = experts[0][0].tensors.values()
+    return TensorGroup({stack.name: (dtype, stack.shape)}, values)
 
 
 def _in_graph_shapes(groups: list[TensorGroup], graph: bytes, where: Path) -> list[TensorGroup]:

@@ -20,6 +20,7 @@ from quantkit.backends import Backend, Packed, Tensor
 from quantkit.backends.reference.matmul import quantize_inputs
 from quantkit.checkpoint.streaming import CHUNK_ELEMENTS
 from quantkit.evaluation.runners import Runner
+from quantkit.graph import primitives
 from quantkit.quant import InputPlan, Scheme
 from quantkit.quant.arrays import Shape
 
@@ -88,6 +89,9 @@ class _Unfused(nn.Fused):
         return None
 
     def forward(self, ops: Backend, x: Tensor, activation: str | None = None) -> Tensor:
+        if self.gated and len(self.layers) == 1:
+            gate, up = primitives.split(ops, self.layers[0].forward(ops, x), [self.outputs] * 2)
+            return ops.multiply(ops.activate(gate, activation) if activation else gate, up)
         if self.gated:
             return ops.multiply(self.layers[0].forward(ops, x, activation), self.layers[1].forward(ops, x))
         return ops.concat([layer.forward(ops, x, activation) for layer in self.layers])
@@ -102,7 +106,8 @@ def with_fake_quantized_inputs(network: Architecture) -> Architecture:
             and isinstance(module.source, DequantizedWeight)
             and module.source.fake_quantize
         ):
-            return _FakeQuantizedLinear(module.source, module.bias, input_axis=module.input_axis, path=module.path)
+            layer = _FakeQuantizedLinear(module.source, module.bias, input_axis=module.input_axis, path=module.path)
+            return layer.copy_with(softcap=module.softcap)
         if isinstance(module, nn.Fused) and any(isinstance(layer, _FakeQuantizedLinear) for layer in module.layers):
             return _Unfused(module.layers, module.gated)
         return module

@@ -1,8 +1,9 @@
 """Layers built from tensors, float or quantized. They take and return NumPy arrays, and run on any backend."""
 
 from quantkit.graph.observers import observe
-from quantkit.nn.attention import Attention
+from quantkit.nn.attention import Attention, DeltaNet
 from quantkit.nn.conv import Conv1d, Conv2d
+from quantkit.nn.experts import Experts, GatedMlp
 from quantkit.nn.linear import Embedding, Fused, Linear
 from quantkit.nn.module import Constant, Module
 from quantkit.nn.norms import GroupNorm, L2Norm, LayerNorm, RMSNorm
@@ -19,9 +20,12 @@ __all__ = [
     "Constant",
     "Conv1d",
     "Conv2d",
+    "DeltaNet",
     "Embedding",
+    "Experts",
     "Flatten",
     "Fused",
+    "GatedMlp",
     "GlobalAvgPool",
     "GroupNorm",
     "L2Norm",

@@ -1,4 +1,4 @@
-"""The attention operation, and the base class of modules that run over sequences of tokens."""
+"""Attention, the gated delta net, and the base class of modules that run over sequences of tokens."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.backends import Backend, Cache, Packed, Sequences, Tensor, get_backend
-from quantkit.backends.specs import AttentionSpec
+from quantkit.backends.specs import AttentionSpec, DeltaNetSpec
 from quantkit.base.errors import InputError
 from quantkit.nn.module import Layer, Module, real_array
 
@@ -55,5 +55,27 @@ class Attention(SequenceModule, Layer):
     def pack(self, ops: Backend) -> Packed:
         return ops.pack_attention(self.spec)
 
+    def new_cache(self, ops: Backend, sequences: int, capacity: int) -> Cache:
+        return ops.new_cache(self.packed(ops), sequences, capacity)
+
     def forward(self, ops: Backend, qkv: Tensor, sequences: Sequences, cache: Cache | None = None) -> Tensor:
         return ops.attention(qkv, self.packed(ops), sequences, cache)
+
+
+class DeltaNet(Layer):
+    """The gated delta net, a linear attention whose cache is a state of fixed size."""
+
+    def __init__(self, spec: DeltaNetSpec) -> None:
+        self.spec = spec
+
+    def output_shape(self, shape: Any) -> Any:
+        return self.spec.output_shape(shape)
+
+    def pack(self, ops: Backend) -> Packed:
+        return ops.pack_delta_net(self.spec)
+
+    def new_cache(self, ops: Backend, sequences: int, capacity: int) -> Cache:
+        return ops.upload(np.zeros((sequences, self.spec.state_size), np.float32))
+
+    def forward(self, ops: Backend, x: Tensor, gates: Tensor, sequences: Sequences, cache: Cache = None) -> Tensor:
+        return ops.delta_net(x, gates, self.packed(ops), sequences, cache)

@@ -22,6 +22,7 @@ class Linear(Weighted, Layer):
 
     gated = False
     gain: np.ndarray | None = None  # multiplies each output before the bias: the batch norm of an imported graph
+    softcap: float | None = None  # turns each output y into softcap * tanh(y / softcap), as Gemma's head does
 
     def __init__(self, weight: Any, bias: Any = None, *, input_axis: int = 1, path: str = "") -> None:
         super().__init__(weight, bias, 2, path, input_axis)
@@ -43,6 +44,10 @@ class Linear(Weighted, Layer):
 
     def forward(self, ops: Backend, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         notify_observers(ops, (self,), x)
+        y = self._matmul(ops, x, activation, residual)
+        return ops.scale(ops.activate(ops.scale(y, 1 / self.softcap), "tanh"), self.softcap) if self.softcap else y
+
+    def _matmul(self, ops: Backend, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         if len(x.shape) == 2:
             return ops.linear(x, self.packed(ops), activation, residual)
         inputs = self.inputs
@@ -56,18 +61,18 @@ class Linear(Weighted, Layer):
 class Fused(Layer):
     """Linear layers that share a [rows, in] input: concatenated as in QKV or, if `gated`, activation(gate) * up.
 
-    They run as one matmul if their schemes and input plans match.
+    They run as one matmul if their schemes and input plans match. One layer may hold both the gate and up.
     """
 
     def __init__(self, layers: Sequence[Linear], gated: bool = False) -> None:
-        if gated and len(layers) != 2:
-            raise InputError("A gated Fused takes two layers.")
+        if gated and len(layers) not in (1, 2):
+            raise InputError("A gated Fused takes two layers, or one that holds both.")
         self.layers = tuple(layers)
         self.gated = gated
 
     @property
     def outputs(self) -> int:
-        return self.layers[0].outputs if self.gated else sum(layer.outputs for layer in self.layers)
+        return sum(layer.outputs for layer in self.layers) // (2 if self.gated else 1)
 
     @property
     def is_stacked(self) -> bool:

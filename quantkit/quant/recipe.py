@@ -25,7 +25,7 @@ _OMITTED_DEFAULTS = (("number_format", INTEGERS), ("algorithms", ()))  # keys th
 def pattern_matches(pattern: str, tensor: TensorInfo) -> bool:
     """Whether a glob matches any consecutive dotted parts of the tensor's name. `^name` matches the whole name."""
     if pattern.startswith("^"):
-        return pattern[1:] in (tensor.name, *tensor.aliases)
+        return pattern[1:] in (tensor.name, tensor.stack, *tensor.aliases)
     literal = not any(mark in pattern for mark in "*?[")
     if literal and not any(pattern.strip(".") in name for name in (tensor.name, *tensor.aliases)):
         return False  # a searched recipe names every tensor, and globs are slow
@@ -33,8 +33,9 @@ def pattern_matches(pattern: str, tensor: TensorInfo) -> bool:
 
 
 def pattern_for(name: str, tensors: Iterable[TensorInfo]) -> str:
-    """A pattern that matches the named tensor and no other."""
-    return f"^{name}" if any(pattern_matches(name, tensor) for tensor in tensors if tensor.name != name) else name
+    """A pattern that matches the named tensor, or the named stack of experts, and no other."""
+    others = (tensor for tensor in tensors if name not in (tensor.name, tensor.stack))
+    return f"^{name}" if any(pattern_matches(name, tensor) for tensor in others) else name
 
 
 @dataclass(frozen=True)

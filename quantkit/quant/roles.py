@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -44,6 +44,7 @@ class TensorInfo:
     groups: int = 1  # of a convolution
     aliases: tuple[str, ...] = ()  # the names of the weights that are tied to it
     after_relu: bool = False  # whether an imported graph shows that a linear layer's input is never negative
+    stack: str | None = None  # for an expert's matrix, a glob for that projection in all of its layer's experts
 
     @property
     def has_inputs(self) -> bool:
@@ -65,3 +66,11 @@ class TensorInfo:
         return any(
             name == pattern or fnmatchcase(f".{name}.", glob) for name in (self.name, *self.aliases) for glob in globs
         )
+
+
+def by_stack(tensors: Iterable[TensorInfo]) -> dict[str, tuple[str, ...]]:
+    """The tensors' names, with those of experts together under their `stack`. Any other stands under its own name."""
+    found: dict[str, list[str]] = {}
+    for tensor in tensors:
+        found.setdefault(tensor.stack or tensor.name, []).append(tensor.name)
+    return {name: tuple(members) for name, members in found.items()}

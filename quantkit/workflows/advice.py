@@ -20,6 +20,7 @@ from quantkit.data import DataOptions, open_samples
 from quantkit.data.samples import fingerprint
 from quantkit.quant import Scheme
 from quantkit.quant.recipe import Recipe, pattern_for, resolve_recipe
+from quantkit.quant.roles import by_stack
 from quantkit.workflows.calibration import default_batches
 from quantkit.workflows.options import LoadOptions
 from quantkit.workflows.search import MIN_SAMPLES
@@ -154,7 +155,8 @@ def _can_search(original: LoadedModel, recipe: Recipe, budget: float, options: D
 
 
 def _added_bytes(original: LoadedModel, layer: LayerDiagnosis) -> int:
-    return original.checkpoint.tensors[layer.name].nbytes - layer.bytes
+    names = by_stack(original.tensors.values())[layer.name]
+    return sum(original.checkpoint.tensors[name].nbytes for name in names) - layer.bytes
 
 
 def _worth_leaving_float(
@@ -177,5 +179,6 @@ def _with_fused_layers(
     """The `kept` layers, and those that the target format fuses with them, which need the same scheme."""
     constraints, names = constraints_for(original, target), {layer.name for layer in kept}
     fused = constraints.fused_tensors(original) if constraints else ()
-    names.update(*(group for group in fused if not names.isdisjoint(group)))
+    units = [{original.tensors[name].stack or name for name in group} for group in fused]
+    names.update(*(group for group in units if not names.isdisjoint(group)))
     return [layer for layer in layers if layer.name in names]

@@ -23,7 +23,7 @@ from quantkit.algorithms.calibration.cost import (
 from quantkit.algorithms.calibration.sample_store import write_batches
 from quantkit.algorithms.folding import recorded_folds, unfolded
 from quantkit.algorithms.matrix import Matrix
-from quantkit.algorithms.search.layer_error import LayerError, WeightOnly, measure_layer_errors
+from quantkit.algorithms.search.layer_error import LayerError, WeightOnly, measure_layer_errors, merged_errors
 from quantkit.algorithms.search.sensitivity import Replacements, error_metric, measure_sensitivity
 from quantkit.architectures.base import Architecture
 from quantkit.architectures.build import LoadedModel
@@ -36,6 +36,7 @@ from quantkit.data import DataOptions
 from quantkit.evaluation.result import SCHEMA_VERSION, json_ready
 from quantkit.evaluation.weight_error import decibels
 from quantkit.quant import Rotate
+from quantkit.quant.roles import by_stack
 from quantkit.quant.sources import WeightSource
 from quantkit.workflows import calibration
 from quantkit.workflows.advice import LayerDiagnosis, Suggestion, suggestions
@@ -96,6 +97,8 @@ def diagnose(
             raise InputError(f"{model}: quantized by another tool. `quantkit eval` can measure it, but not by layer.")
         options = with_recorded_data(pair, options)
         sources = _unfolded_weights(loaded, quantized)
+        stacks = by_stack(loaded.tensors[name] for name in sources)
+        units = {unit: {name: sources[name] for name in names} for unit, names in stacks.items()}
         execution = stack.enter_context(connect_cluster(execution))
         # Workers see the models' file system, and not this machine's temporary folder.
         scratch = atomic.workspace(Path(model).resolve()) if execution.executor else atomic.temporary_folder()
@@ -105,15 +108,23 @@ def diagnose(
         used = store.select(batch_count)
         tokens = None if options.window or options.min_context else calibration.sensitivity_tokens(network)
         batches = write_batches(used, context.folder / "sensitivity", tokens)
-        report_cost_and_check_disk(_cost(network, sources, batches, context), context)
-        variants = {name: [source] for name, source in sources.items()}
-        layer_errors, skipped = measure_layer_errors(network, variants, batches, context), options.min_context
+        report_cost_and_check_disk(_cost(network, [names[0] for names in stacks.values()], batches, context), context)
+        variants, skipped = {name: [source] for name, source in sources.items()}, options.min_context
+        layer_errors = merged_errors(measure_layer_errors(network, variants, batches, context), units)
         sensitivity = partial(measure_sensitivity, network, batch_files=batches, context=context, min_context=skipped)
-        *alone, whole = sensitivity([*({name: sources[name]} for name in layer_errors), sources]).tolist()
+        *alone, whole = sensitivity([*(units[name] for name in layer_errors), sources]).tolist()
         errors = dict(zip(layer_errors, alone, strict=True))
-        from_weights, whole_from_weights = _weight_fractions(sensitivity, sources, layer_errors, errors, whole)
+        from_weights, whole_from_weights = _weight_fractions(sensitivity, units, layer_errors, errors, whole)
     layers = [
-        _layer(loaded, name, quantized.tensors[name], layer_errors[name], errors[name], share, from_weights[name])
+        _layer(
+            loaded,
+            name,
+            {member: quantized.tensors[member] for member in units[name]},
+            layer_errors[name],
+            errors[name],
+            share,
+            from_weights[name],
+        )
         for name, share in zip(errors, _shares(alone), strict=True)
     ]
     layers.sort(key=lambda layer: -layer.share)
@@ -144,17 +155,15 @@ def _unfolded_weights(loaded: LoadedModel, quantized: Checkpoint) -> dict[str, W
     }
 
 
-def _cost(
-    network: Architecture, sources: Mapping[str, WeightSource], batches: list[Path], context: CalibrationContext
-) -> Cost:
+def _cost(network: Architecture, measured: Sequence[str], batches: list[Path], context: CalibrationContext) -> Cost:
     """The cost of measuring sensitivity, and of the weight-only reruns, which take half a pass each on average."""
     splitting = forward_cost(network, (2 + _WEIGHT_ONLY_RERUNS / 2) * count_rows(network, batches), context)
-    return sensitivity_cost(network, dict.fromkeys(sources, 1), batches, context) + splitting
+    return sensitivity_cost(network, dict.fromkeys(measured, 1), batches, context) + splitting
 
 
 def _weight_fractions(
     sensitivity: Callable[[Sequence[Replacements]], np.ndarray],
-    sources: Mapping[str, WeightSource],
+    units: Mapping[str, Replacements],
     layer_errors: Mapping[str, LayerError],
     errors: Mapping[str, float],
     whole: float,
@@ -171,8 +180,9 @@ def _weight_fractions(
     if not with_activations:
         return fractions, 1.0
     most_sensitive = sorted(with_activations, key=lambda name: -errors[name])[:_WEIGHT_ONLY_RERUNS]
-    weight_only = {name: WeightOnly(source) for name, source in sources.items()}
-    *alone, together = sensitivity([*({name: weight_only[name]} for name in most_sensitive), weight_only]).tolist()
+    weight_only = {name: WeightOnly(source) for unit in units.values() for name, source in unit.items()}
+    variants = [{name: weight_only[name] for name in units[unit]} for unit in most_sensitive]
+    *alone, together = sensitivity([*variants, weight_only]).tolist()
     fractions |= {name: _fraction(error, errors[name]) for name, error in zip(most_sensitive, alone, strict=True)}
     return fractions, _fraction(together, whole)
 
@@ -191,29 +201,31 @@ def _shares(errors: list[float]) -> list[float]:
 def _layer(
     loaded: LoadedModel,
     name: str,
-    source: WeightSource,
+    sources: Mapping[str, WeightSource],
     layer_error: LayerError,
     error: float,
     share: float,
     from_weights: float,
 ) -> LayerDiagnosis:
-    tensor, plan = loaded.tensors[name], source.plan
-    summary = Matrix(tensor, loaded.checkpoint.tensors[name]).summary()
+    """`sources` is the layer's one weight, or the same projection of all its experts."""
+    first, source = next(iter(sources.items()))
+    tensor, plan = loaded.tensors[first], source.plan
+    summaries = [Matrix(loaded.tensors[each], loaded.checkpoint.tensors[each]).summary() for each in sources]
     weights, activations = float(layer_error.weights[0]), float(layer_error.activations[0])
     quantizes_inputs = plan.activations != "float" and tensor.role != "embedding"
-    rms = math.sqrt(summary.column_squares.sum() / math.prod(tensor.shape))
+    rms = math.sqrt(np.mean([each.column_squares.sum() for each in summaries]) / math.prod(tensor.shape))
     return LayerDiagnosis(
         name=name,
-        scheme=str(source.scheme),
+        scheme=" and ".join(dict.fromkeys(str(each.scheme) for each in sources.values())),
         activations=plan.activations if quantizes_inputs else "float",
         transforms=["rotate" if isinstance(step, Rotate) else "smooth" for step in plan.transforms],
-        bytes=source.nbytes,
+        bytes=sum(each.nbytes for each in sources.values()),
         error=error,
         share=share,
         weights_share=share * from_weights,
         activations_share=share * (1 - from_weights),
         weight_sqnr_db=decibels(layer_error.signal, weights),
         activation_sqnr_db=decibels(layer_error.signal, activations) if quantizes_inputs else None,
-        weight_outlier=summary.peak / rms if rms else None,
+        weight_outlier=max(each.peak for each in summaries) / rms if rms else None,
         input_outlier=layer_error.outlier,
     )

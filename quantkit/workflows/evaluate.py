@@ -31,6 +31,7 @@ from quantkit.evaluation.gate import bound_warnings
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.memory import MemoryPlan, memory_limit, plan_memory, required_bytes
 from quantkit.evaluation.result import figure_names
+from quantkit.evaluation.routing import ROUTING_METRICS, RoutingRunner, has_experts
 from quantkit.evaluation.runners import NetworkRunner, at_precision
 from quantkit.evaluation.tasks import TASKS, Task, task_for
 from quantkit.evaluation.weight_error import Schemes, WeightError, decibels, weight_errors, weight_schemes
@@ -90,7 +91,8 @@ def evaluate(
         files.check_not_inputs(paths, [baseline, options.data, options.labels, *_model_files(pair)])
         if pair.original.architecture or task is not None:  # a named task is refused for a model that cannot be run
             chosen = task_for(pair.original.network.traits, pair.folder, task)
-            gate.check_metrics(requirements, metric_names(type(chosen)))
+            routing = ROUTING_METRICS if has_experts(pair.original.network) else {}
+            gate.check_metrics(requirements, [*metric_names(type(chosen)), *routing])
             if previous:
                 previous.check_comparable(chosen.name, chosen.samples(options).describe())
         result = measure(pair, options, execution, files.has_html(paths), task)
@@ -119,7 +121,7 @@ def apply_gate(
 def metric_names(*tasks: type[Task]) -> list[str]:
     """The metrics that a requirement may name for these tasks, or for any model if no task is given."""
     if not tasks:
-        return [*metric_names(*TASKS.values()), "weight_sqnr_db"]
+        return [*metric_names(*TASKS.values()), *ROUTING_METRICS, "weight_sqnr_db"]
     names = (name for task in tasks for name in (*task.metrics, "size_ratio", *figure_names(task.figures)))
     return list(dict.fromkeys(names))
 
@@ -147,12 +149,15 @@ def measure(
     leading, on_cpu = list(islice(batches, _DRIFT_BATCHES)), ops.device == "cpu"
     plan = plan_memory(networks, execution.max_memory, execution.batch_size, leading[0]) if on_cpu else MemoryPlan()
     float_runner = at_precision(NetworkRunner(original, plan.streamed), execution.float_precision, ops)
-    if execution.cache and on_cpu:
-        float_runner = CachedRunner(float_runner, _float_cache_key(pair), parts=len(original.traits.outputs))
     quantized_runner = pair.runner or NetworkRunner(networks[-1], plan.streamed)
+    if routed := has_experts(original) and pair.runner is None:
+        float_runner, quantized_runner = RoutingRunner(float_runner), RoutingRunner(quantized_runner)
+    if execution.cache and on_cpu:
+        parts = 2 if routed else len(original.traits.outputs)
+        float_runner = CachedRunner(float_runner, _float_cache_key(pair), parts=parts)
     local = execution.executor is None or isinstance(execution.executor, Inline)
     static = any(isinstance(m, nn.Weighted) and m.plan.activations == "static" for m in networks[-1].modules())
-    scorer = Scorer(task, float_runner, quantized_runner, ops if local else ops.name, execution.threads, static)
+    scorer = Scorer(task, float_runner, quantized_runner, ops if local else ops.name, execution.threads, static, routed)
     groups = plan.groups(chain(leading, batches))
     accumulated = compare(scorer, groups, samples.estimated_count(), execution.executor)
     scores, data = task.summarize(accumulated), samples.describe()
@@ -166,6 +171,10 @@ def measure(
     if scores.samples < _MIN_TOKENS and "perplexity" in task.figures:
         warn(f"Only {scores.samples} tokens were scored, which is too few to rely on.")
     summary = f"At {percent(size_ratio.value, 0)} of the size, the quantized model {scores.sentence}."
+    metrics = scores.metrics | {name: accumulated[name].estimate() for name in ROUTING_METRICS if routed}
+    if routed:
+        summary += f" {percent(metrics['routing_change'].value)} of the choices of an expert changed."
+    summary = f"{summary} {pair.not_run}".rstrip()
     if gate.finite_checks(scores.metrics):
         summary = "A model's outputs hold NaN or infinite values, so the two cannot be compared."
     elif data.get("smoke_test"):
@@ -185,7 +194,7 @@ def measure(
         summary=summary,
         original=sizes | scores.original,
         quantized=quantized_sizes | scores.quantized | {"arithmetic": pair.arithmetic},
-        metrics=scores.metrics | {"size_ratio": size_ratio},
+        metrics=metrics | {"size_ratio": size_ratio},
         data=data,
         recipe=pair.recipe,
         environment=run_environment,

@@ -9,7 +9,7 @@ from typing import Any
 
 from quantkit.algorithms.calibration.provenance import recorded_options
 from quantkit.architectures import Architecture
-from quantkit.architectures.build import LoadedModel, build
+from quantkit.architectures.build import LoadedModel, build, unknown_model
 from quantkit.base import progress
 from quantkit.base.errors import InputError, warn
 from quantkit.base.words import counted
@@ -35,6 +35,7 @@ class ModelPair:
     runner: Runner | None = None  # the quantized model, if another runtime runs it
     recipe: dict[str, Any] = field(default_factory=dict)
     arithmetic: str = ""  # what the quantized model computes, in words
+    not_run: str = ""  # as in `LoadedModel`
 
 
 def open_pair(
@@ -73,7 +74,9 @@ def open_pair(
     original = original.with_folder(quantized.location.folder).with_graph(quantized.graph)
     loading.note_if_unused(quantized)
     loaded = build(quantized, loading.architecture)
-    float_model = build(original, loading.architecture)
+    float_model = (
+        build(original, loading.architecture) if loaded.architecture else unknown_model(original, loaded.why_unknown)
+    )
     if float_model.architecture is None and str(record.notes.get("why_unknown")).startswith(float_model.why_unknown):
         float_model = replace(float_model, why_unknown=record.notes["why_unknown"])  # with why it was not traced
     return ModelPair(
@@ -86,6 +89,7 @@ def open_pair(
         checkpoint=quantized,
         recipe=record.recipe,
         arithmetic=_describe_arithmetic(loaded),
+        not_run=loaded.not_run,
     )
 
 
@@ -114,6 +118,7 @@ def _foreign_pair(
         quantized_network=foreign.network,
         runner=foreign.runner,
         arithmetic=foreign.arithmetic,
+        not_run="The language model is measured on text alone." if original.carried else "",
     )
 
 

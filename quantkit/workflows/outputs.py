@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,8 @@ def save_quantized(
     """
     checkpoint, single_file = loaded.checkpoint, is_single_file(output)
     folder = checkpoint.location.folder
-    outputs = {name: OutputTensor(tensor) for name, tensor in checkpoint.stored.items()} | dict(tensors)
+    floats = checkpoint.tensors if loaded.stacks else checkpoint.stored
+    outputs = {name: OutputTensor(tensor) for name, tensor in floats.items()} | dict(tensors)
     outputs = {name: tensor for name, tensor in outputs.items() if name not in loaded.copies}
     _report_float_share(loaded, outputs)
     if checkpoint.graph is not None:
@@ -83,7 +85,12 @@ def save_quantized(
         recipe=recipe,
         files={name: sidecars.checksum(folder / name) for name in sidecars.sidecars(folder)} if folder else {},
         tied=loaded.copies,
-        notes={"written_by": f"quantkit {__version__}", "borrowed_config": checkpoint.location.borrowed, **notes},
+        notes={
+            "written_by": f"quantkit {__version__}",
+            "borrowed_config": checkpoint.location.borrowed,
+            **stack_notes(loaded),
+            **notes,
+        },
     )
     if single_file:
         with atomic.staged_file(output, force) as staged:
@@ -99,10 +106,21 @@ def save_quantized(
         )
 
 
+def stack_notes(loaded: LoadedModel) -> dict[str, Any]:
+    """What the output records about fused experts, so that a float export can fuse them again."""
+    return {"stacks": [asdict(stack) for stack in loaded.stacks]} if loaded.stacks else {}
+
+
 def _report_float_share(loaded: LoadedModel, tensors: Mapping[str, OutputTensor]) -> None:
     """Say if much of the model stays float: in a warning if no recipe could quantize it, and otherwise in a note."""
-    stored = loaded.checkpoint.stored
-    sizes = {name: math.prod(stored[name].shape) for name in tensors if stored[name].dtype in FLOAT_DTYPES}
+    if loaded.carried:
+        progress.note(loaded.not_run)
+    stored, carried = loaded.checkpoint.stored, set(loaded.carried)
+    sizes = {
+        name: math.prod(tensor.source.shape)
+        for name, tensor in tensors.items()
+        if name not in carried and (name not in stored or stored[name].dtype in FLOAT_DTYPES)
+    }
     floats = [name for name in sizes if not (tensors[name].scheme or tensors[name].source.scheme)]
     unsupported = [name for name in floats if name not in loaded.tensors]
     total = sum(sizes.values()) or 1

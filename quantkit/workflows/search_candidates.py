@@ -11,18 +11,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from quantkit import nn
 from quantkit.algorithms.calibration.context import CalibrationContext
 from quantkit.algorithms.calibration.pipeline import QuantizedWeights, quantize_weights
 from quantkit.algorithms.folding import unfolded
 from quantkit.algorithms.search import knapsack
 from quantkit.algorithms.search.knapsack import Option
-from quantkit.algorithms.search.layer_error import measure_layer_errors
+from quantkit.algorithms.search.layer_error import measure_layer_errors, merged_errors
 from quantkit.algorithms.search.sensitivity import measure_sensitivity
 from quantkit.algorithms.sizes import float_bytes, quantized_bytes
 from quantkit.architectures.build import LoadedModel
 from quantkit.quant.presets import default_calibration
 from quantkit.quant.recipe import Recipe, Rule, Settings, pattern_for, resolve_recipe
+from quantkit.quant.roles import by_stack
 from quantkit.workflows.calibration import fold_notes, graph_bytes, output_bytes
+from quantkit.workflows.outputs import stack_notes
 from quantkit.workflows.tensor_settings import choose_settings, constraints_for, expected_scheme_and_plan
 
 
@@ -43,7 +46,7 @@ _CANDIDATE_RULES = {
 _METADATA_BYTES = 3000  # the header's source, the small files' checksums, and the recipe without its tensor names
 _OVERFLOW_ERROR = 1e30  # the error of a layer that makes the output overflow
 
-LayerGroup = tuple[str, ...]  # one layer, or the layers that the target format needs in one scheme
+LayerGroup = tuple[str, ...]  # one layer, its experts, or the layers that the target format needs in one scheme
 Assignment = tuple[int, ...]  # for each group of layers, the index of its chosen candidate
 
 
@@ -100,7 +103,8 @@ class SearchSpace:
         tensors, rules = self.loaded.tensors.values(), []
         for rule in (*_CANDIDATE_RULES[self.base.target], _FLOAT):
             if names := [name for group, each in chosen.items() if each.rule == rule for name in group]:
-                rules.append(Rule(dict(rule), tuple(pattern_for(name, tensors) for name in names)))
+                units = by_stack(self.loaded.tensors[name] for name in names)
+                rules.append(Rule(dict(rule), tuple(pattern_for(unit, tensors) for unit in units)))
         return self.base.with_rules(*rules)
 
 
@@ -112,7 +116,8 @@ def search_recipe(target: str | None, exclude: str | Iterable[str]) -> Recipe:
 def list_candidates(loaded: LoadedModel, base: Recipe) -> dict[LayerGroup, list[Candidate]]:
     """The candidate schemes of each group of layers. A recipe or a model that the target cannot hold is refused."""
     constraints, chosen, tensors = constraints_for(loaded, base.target), choose_settings(loaded, base), loaded.tensors
-    fused = {name: group for group in (constraints.fused_tensors(loaded) if constraints else ()) for name in group}
+    groups = (constraints and constraints.fused_tensors(loaded)) or _expert_groups(loaded, chosen)
+    fused = {name: group for group in groups for name in group}
     found = {}
     for group in dict.fromkeys(fused.get(name, (name,)) for name in chosen):
         candidates: dict[object, Candidate] = {}
@@ -123,6 +128,19 @@ def list_candidates(loaded: LoadedModel, base: Recipe) -> dict[LayerGroup, list[
                 candidates.setdefault(tuple(formats.values()), Candidate(rule, settings))
         found[group] = list(candidates.values())
     return found
+
+
+def _expert_groups(loaded: LoadedModel, chosen: Mapping[str, Settings]) -> list[LayerGroup]:
+    """Each layer's gate and up projections, and its down projections. With one scheme, each is a grouped matmul."""
+    groups = []
+    for module in loaded.network.modules():
+        if isinstance(module, nn.Experts):
+            for layers in (
+                [layer for mlp in module.mlps for layer in mlp.gate_up.layers],
+                [mlp.down for mlp in module.mlps],
+            ):
+                groups.append(tuple(layer.path for layer in layers if layer.path in chosen))
+    return groups
 
 
 def settings_by_tensor(by_group: Mapping[LayerGroup, list[Candidate]]) -> dict[str, list[Settings]]:
@@ -160,14 +178,15 @@ def measure_search_space(
         name: [unfolded(name, quantized.tensors[name, each], tensors[name].input_axis, folds) for each in settings]
         for name, settings in choices.items()
     }
-    layer_errors = measure_layer_errors(network, variants, sensitivity_files, context)
-    first_variants = [{name: variants[name][0]} for name in layer_errors]
+    units = by_stack(tensors[name] for name in choices)
+    layer_errors = merged_errors(measure_layer_errors(network, variants, sensitivity_files, context), units)
+    first_variants = [{name: variants[name][0] for name in units[unit]} for unit in layer_errors]
     measured = measure_sensitivity(network, first_variants, sensitivity_files, context)
     errors = {name: [0.0] * len(choices[name]) for name in choices}  # a tensor that never runs adds no error
-    for (name, layer_error), error in zip(layer_errors.items(), measured.tolist(), strict=True):
+    for (unit, layer_error), error in zip(layer_errors.items(), measured.tolist(), strict=True):
         local = (layer_error.weights + layer_error.activations).tolist()
         scaled = [max(error, 0) * part / local[0] if local[0] else 0.0 for part in local]
-        errors[name] = [value if value < _OVERFLOW_ERROR else _OVERFLOW_ERROR for value in scaled]
+        errors[units[unit][0]] = [value if value < _OVERFLOW_ERROR else _OVERFLOW_ERROR for value in scaled]
 
     def size(name: str, settings: Settings) -> int:
         scale_dtype = quantized.tensors[name, settings].scheme.scale_dtype
@@ -193,6 +212,12 @@ def measure_search_space(
         if name not in choices and name not in loaded.copies
     }
     fixed = sum(float_bytes(name, tensor.nbytes) for name, tensor in unquantized.items()) + _METADATA_BYTES
-    recorded = [notes, fold_notes(quantized), base.to_dict(), str(loaded.checkpoint.location.weights)]
+    recorded = [
+        notes,
+        stack_notes(loaded),
+        fold_notes(quantized),
+        base.to_dict(),
+        str(loaded.checkpoint.location.weights),
+    ]
     fixed += graph_bytes(loaded) + len(json.dumps(json.dumps(recorded)))
     return SearchSpace(loaded, base, quantized, space, fixed)

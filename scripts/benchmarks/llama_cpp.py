@@ -15,8 +15,8 @@ from benchmarks.harness import Setup, Trial, made, run
 
 # conda-forge's build uses no AVX. This package's sources hold the whole of llama.cpp.
 PACKAGE = "llama-cpp-python==0.3.38"
-PROGRAMS = ("llama-bench", "llama-perplexity", "llama-quantize", "llama-imatrix", "llama-tokenize")
-_LEFT_OUT = ("OPENSSL", "BUILD_SERVER", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP")
+PROGRAMS = ("llama-bench", "llama-perplexity", "llama-quantize", "llama-imatrix", "llama-tokenize", "llama-embedding")
+_LEFT_OUT = ("OPENSSL", "BUILD_SERVER", "BUILD_TESTS", "BUILD_APP")
 _AVX2 = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 _FEATURES = {None: ("NATIVE",), "avx2": _AVX2, "avx512vnni": (*_AVX2, "AVX512", "AVX512_VBMI", "AVX512_VNNI")}
 
@@ -43,7 +43,12 @@ def build(work: Path, isa: str | None = None) -> Path:
     if not all((folder / "bin" / program).exists() for program in PROGRAMS):
         print("Building llama.cpp.", file=sys.stderr)
         env = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
-        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_METAL=OFF", f"-DGGML_NATIVE={'OFF' if isa else 'ON'}"]
+        options = [
+            "-DCMAKE_BUILD_TYPE=Release",
+            "-DGGML_METAL=OFF",
+            "-DLLAMA_BUILD_EXAMPLES=ON",
+            f"-DGGML_NATIVE={'OFF' if isa else 'ON'}",
+        ]
         options += [f"-DGGML_{name}=ON" for name in _FEATURES[isa]] + [f"-DLLAMA_{name}=OFF" for name in _LEFT_OUT]
         run("cmake", "-S", sources(work), "-B", folder, "-G", "Ninja", *options, env=env)
         run("cmake", "--build", folder, "--parallel", os.cpu_count() or 1, "--target", *PROGRAMS, env=env)

@@ -141,12 +141,13 @@ def test_a_config_that_leaves_tensors_out_is_warned_of(variant, name, changes):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("llama", {"model_type": "gemma3"}, "the model type 'gemma3'"),
+        ("llama", {"model_type": "falcon"}, "the model type 'falcon'"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "does not run use_bidirectional_attention"),
         ("llama", {"model_type": ...}, "names no model_type"),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, "head of 'LlamaForTokenClassification'"),
         ("llama", {"architectures": ["LlamaModel"], "tie_word_embeddings": False}, "no head"),
         ("qwen2", {"architectures": ["Qwen2ForRewardModel"]}, "head of 'Qwen2ForRewardModel'"),
-        ("bert", {"architectures": ["BertForQuestionAnswering"]}, "head of 'BertForQuestionAnswering'"),
+        ("bert", {"architectures": ["BertForMultipleChoice"]}, "head of 'BertForMultipleChoice'"),
         ("bert", {"architectures": ["BertLMHeadModel"]}, "head of 'BertLMHeadModel'"),
         ("wav2vec2", {"architectures": ["Wav2Vec2ForXVector"]}, "head of 'Wav2Vec2ForXVector'"),
         ("resnet-timm", {"architecture": "resnet18d"}, "timm architecture 'resnet18d'"),

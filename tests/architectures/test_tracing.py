@@ -28,7 +28,8 @@ def test_one_graph_serves_every_batch_size(variant, name):
     graph, other = (graph_of(network, network.prepare(OPS, batch)) for batch in batches)
     assert graph is other
     assert len(graph.stages) == len(network.blocks) + 2
-    assert "python" not in {node.op for node in graph.nodes}
+    calls = [node.arguments["function"] for node in graph.nodes if node.op == "python"]
+    assert all(isinstance(call.__self__, quantkit.nn.Experts) for call in calls)
 
 
 class Custom(Architecture):

@@ -9,8 +9,8 @@ import quantkit
 from quantkit.architectures.registry import MODEL_TYPES
 
 PACKAGE = Path(quantkit.__file__).parent
-# GGUF's names for its two kinds of tokenizer, which are spelled as two model types are.
-FORMAT_VOCABULARY = {("formats/gguf/vocabulary.py", "llama"), ("formats/gguf/vocabulary.py", "gpt2")}
+# GGUF's names for its kinds of tokenizer, which are spelled as model types are.
+FORMAT_VOCABULARY = {("formats/gguf/vocabulary.py", name) for name in ("llama", "gpt2", "bert")}
 
 
 def modules_outside(*folders):

@@ -52,7 +52,7 @@ def test_it_goes_through_quantize_eval_and_export(cli, tmp_path):
     assert cli("export", "plain", "--format", "gguf", "-o", "m.gguf").refused("is e2m1, not int8 or int4")
     assert cli("export", "plain", "--format", "float", "-o", "restored").status == 0
     assert cli("quantize", model, "--recipe", "plain", "--json").json["output"] == "float-e2m1"
-    small, restored = (quantkit.load(path).network.blocks[0].down for path in ("plain", "restored"))
+    small, restored = (quantkit.load(path).network.blocks[0].mlp.down for path in ("plain", "restored"))
     np.testing.assert_array_equal(small.weight.dequantize(), restored.weight)
 
 

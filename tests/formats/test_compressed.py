@@ -64,8 +64,8 @@ def test_groups_of_weights_with_inputs_quantized_per_token(exported, tmp_path):
     pair = open_pair(folder, tmp_path / "float")
     x = np.random.default_rng(0).normal(size=(3, 128)).astype(np.float32)
     scales = abs(x).max(axis=1, keepdims=True) / 127
-    expected = quantkit.load(tmp_path / "small").network.blocks[0].down((x / scales).round() * scales)
-    np.testing.assert_allclose(pair.quantized_network.blocks[0].down(x), expected, atol=1e-5)
+    expected = quantkit.load(tmp_path / "small").network.blocks[0].mlp.down((x / scales).round() * scales)
+    np.testing.assert_allclose(pair.quantized_network.blocks[0].mlp.down(x), expected, atol=1e-5)
     assert pair.arithmetic == "14 int8 group 32 matrices dequantized to float32, with dynamic int8 token inputs"
 
 
@@ -78,9 +78,9 @@ def test_columns_in_activation_order(exported, tmp_path):
         tensors[f"{DOWN}.weight_g_idx"] = (order // 32).astype(np.int32)
 
     edit(folder, change_tensors=shuffle)
-    expected = quantkit.load(tmp_path / "small").network.blocks[0].down.weight.dequantize()[:, order]
+    expected = quantkit.load(tmp_path / "small").network.blocks[0].mlp.down.weight.dequantize()[:, order]
     np.testing.assert_array_equal(
-        open_pair(folder, tmp_path / "float").quantized_network.blocks[0].down.weight, expected
+        open_pair(folder, tmp_path / "float").quantized_network.blocks[0].mlp.down.weight, expected
     )
 
 

@@ -52,6 +52,11 @@ def assert_as_measured(original, tmp_path, ids, **options):
         ("llama", {}),
         ("llama", {"bits": 4, "preset": "accurate", "limit": 1}),
         ("qwen2", {"bits": 4, "affine": True}),
+        *(
+            (kind, {"bits": 4})
+            for kind in ("gemma2", "gemma3_text", "gemma4_text", "phi3", "olmo3", "granite", "smollm3")
+        ),
+        ("qwen3_5_text", {"bits": 4}),
         ("qwen3", {"granularity": "channel", "affine": True, "exclude": ["layers.0"]}),
     ],
     ids=str,
@@ -59,6 +64,30 @@ def assert_as_measured(original, tmp_path, ids, **options):
 def test_weight_only_models_give_the_same_logits(tmp_path, kind, options):
     theirs, ours = assert_as_measured(write_model(kind, tmp_path / "float", dtype="bf16"), tmp_path, IDS, **options)
     np.testing.assert_allclose(theirs, ours, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "qwen3_5_moe_text"])
+def test_experts(tmp_path, kind):
+    """transformers rounds their dequantized weights to 16 bits, so only the errors are compared."""
+    recipe = {"rules": [{"match": "self_attn", "bits": 8}]}
+    assert_as_measured(write_model(kind, tmp_path / "float", dtype="bf16"), tmp_path, IDS, bits=4, recipe=recipe)
+
+
+@pytest.mark.parametrize("kind", ["llava", "idefics3", "gemma3", "qwen2_vl", "qwen3_5"])
+def test_wrappers(tmp_path, kind):
+    import torch
+    from transformers import AutoModelForImageTextToText
+
+    whole = AutoModelForImageTextToText.from_pretrained(write_model(kind, tmp_path / "seeded"), dtype=torch.bfloat16)
+    whole.save_pretrained(tmp_path / "float")  # with a whole vision tower
+    small = quantkit.quantize(
+        tmp_path / "float", tmp_path / "small", target="compressed-tensors", bits=4, exclude="layers.1"
+    )
+    out = quantkit.export_model(small, format="compressed-tensors", output=tmp_path / "out")
+    model, found = AutoModelForImageTextToText.from_pretrained(out, dtype=torch.float32, output_loading_info=True)
+    assert not any(found.values()), found
+    with torch.no_grad():
+        np.testing.assert_allclose(model(torch.from_numpy(IDS)).logits.numpy(), quantkit.load(small)(IDS), atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def test_other_types_are_dequantized_and_their_inputs_quantized_as_in_llama_cpp(
     runs = x.reshape(-1, block or 1)
     scales = abs(runs).max(axis=1, keepdims=True) / 127
     expected = ((runs / scales).round() * scales).reshape(x.shape) @ decoded["blk.1.ffn_down.weight"].T
-    np.testing.assert_allclose(pair.quantized_network.blocks[1].down(x), expected, atol=1e-5)
+    np.testing.assert_allclose(pair.quantized_network.blocks[1].mlp.down(x), expected, atol=1e-5)
     assert f"2 {kind.name} matrices {'dequantized to' if block else 'in'} float32" in pair.arithmetic
 
 

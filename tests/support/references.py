@@ -38,8 +38,11 @@ def reference_model(folder):
 
 
 def transformers_model(folder, name):
-    model, loading = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not [key for key in loading["missing_keys"] if "masked_spec_embed" not in key], loading
+    """Attention is eager, as the fused kind leaves out Gemma 2's soft cap."""
+    settings = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, loading = getattr(transformers, name).from_pretrained(folder, **settings)
+    unused = "masked_spec_embed|vision|visual|projector|connector"
+    assert not [key for key in loading["missing_keys"] if not re.search(unused, key)], loading
     return model.eval()
 
 

@@ -10,10 +10,12 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from support import tiny_encoders, tiny_families
+from support import tiny_decoders, tiny_encoders, tiny_families
 
 _PLANNERS = {
     **{kind: partial(tiny_families.llama, kind) for kind in ("llama", "mistral", "qwen2", "qwen3")},
+    **{kind: partial(tiny_decoders.decoder, kind) for kind in tiny_decoders.DECODERS},
+    **{kind: partial(tiny_decoders.wrapper, kind) for kind in tiny_decoders.WRAPPERS},
     "gpt2": tiny_families.gpt2,
     **{family: partial(tiny_encoders.encoder, family, None) for family in tiny_encoders.FAMILIES},
     **{
@@ -35,6 +37,8 @@ KINDS = (
     "mistral",
     "qwen2",
     "qwen3",
+    *tiny_decoders.DECODERS,
+    "llava",
     "gpt2",
     "bert",
     "bert-embeddings",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import tiny, tiny_encoders, tiny_tokenizers
+from support import tiny, tiny_decoders, tiny_encoders, tiny_tokenizers
 
 GOLDEN = Path(__file__).parents[1] / "architectures" / "golden.npz"
 NEW_TOKENS = 12
@@ -13,6 +13,13 @@ _KEPT_VALUES = 256
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 _SLIDING = {"use_sliding_window": True, "sliding_window": 6}
+_LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1 + n / 4 for n in range(6)],
+    "long_factor": [1.0 + n for n in range(6)],
+}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GEMMA4_LARGE = {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
 _ALL_POOLINGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
 
 # By name: a kind of `tiny`, and what its config changes.
@@ -46,6 +53,41 @@ VARIANTS = {kind: (kind, {}) for kind in tiny.KINDS} | {
     "qwen2-sliding": ("qwen2", _SLIDING | {"max_window_layers": 1}),
     "qwen3-layer-types": ("qwen3", _SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
     "qwen3-embeddings": ("qwen3", {"head": "embeddings"}),
+    **{kind: (kind, {}) for kind in tiny_decoders.WRAPPERS},
+    "llava-untied": ("llava", {"tie_word_embeddings": False}),
+    "gemma2-other-scale": ("gemma2", {"query_pre_attn_scalar": 8, "final_logit_softcapping": None}),
+    "gemma2-classifier": ("gemma2", {"head": "classifier"}),
+    "gemma3-linear-rope": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma3-nested-rope": (
+        "gemma3_text",
+        {"rope_parameters": {"full_attention": {"rope_theta": 300.0}, "sliding_attention": {"rope_theta": 50.0}}},
+    ),
+    "gemma4-experts": ("gemma4_text", _GEMMA4_EXPERTS | _GEMMA4_LARGE | {"num_global_key_value_heads": 1}),
+    "gemma4-per-layer-config": ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 64}, "3": {"head_dim": 64}}}),
+    "phi3-sliding": ("phi3", {"sliding_window": 6}),
+    "phi4-mini": (
+        "phi3",
+        {"partial_rotary_factor": 0.75, "rope_scaling": _LONGROPE, "tie_word_embeddings": True}
+        | {"original_max_position_embeddings": 256},
+    ),
+    "olmo2-biases": ("olmo2", {"attention_bias": True}),
+    "olmo3-yarn": ("olmo3", {"rope_scaling": _YARN}),
+    "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "granitemoe-fused": ("granitemoe", {"stored": "fused", "dtype": "bf16"}),
+    "smollm3-sliding": ("smollm3", _SLIDING | {"no_rope_layers": [1, 0, 0, 1]}),
+    "mixtral-fused": ("mixtral", {"stored": "fused", "sliding_window": 6}),
+    "qwen3-moe-unnormalized": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0], "stored": "fused"}),
+    "gpt-oss-other-limit": ("gpt_oss", {"swiglu_limit": 3.0, "swiglu_alpha": 1.2, "dtype": "bf16"}),
+    "qwen3.5-odd-sizes": (
+        "qwen3_5_text",
+        {
+            "linear_key_head_dim": 12,
+            "linear_value_head_dim": 21,
+            "linear_num_key_heads": 4,
+            "linear_conv_kernel_dim": 7,
+        },
+    ),
+    "qwen3.5-experts-one-by-one": ("qwen3_5_moe_text", {"stored": "one by one"}),
     "gpt2-untied": ("gpt2", {"tie_word_embeddings": False, "n_inner": 64, "activation_function": "relu"}),
     "gpt2-scaled-by-depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.1}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False}),

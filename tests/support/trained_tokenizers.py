@@ -32,6 +32,10 @@ SPLITS = {
     "gpt-2": ([_WORDS], False),
     "smollm": ([_DIGITS, _WORDS], False),
     "qwen2": ([_LETTERS + r"\p{N}" + _OTHERS, _BYTES], False),
+    "qwen35": (
+        [_LETTERS.replace(r"\p{L}+", r"[\p{L}\p{M}]+") + r"\p{N}" + _OTHERS.replace("L}", r"L}\p{M}"), _BYTES],
+        False,
+    ),
     "dbrx": ([_LETTERS + r"\p{N}{1,3}" + _OTHERS, _BYTES], False),
     "llama-bpe": ([_LETTERS + r"\p{N}{1,3}" + _OTHERS, _BYTES], True),
     "tekken": ([_CASED, _BYTES], True),
@@ -108,3 +112,13 @@ def write_sentencepiece(folder, converted=False, legacy=True, **options):
         transformers.AutoTokenizer.from_pretrained(folder, add_bos_token=True, legacy=legacy).save_pretrained(folder)
         file = folder / "tokenizer_config.json"  # transformers reads `legacy` from here, but does not save it
         file.write_text(json.dumps(json.loads(file.read_text(encoding="utf-8")) | {"legacy": legacy}), encoding="utf-8")
+
+
+def write_gemma(folder):
+    """As Gemma's: a tokenizer.model that puts no space first, and the tokenizer.json that transformers makes of it."""
+    import transformers
+
+    write_sentencepiece(folder, add_dummy_prefix=False)
+    _settings(folder, "GemmaTokenizer")
+    tokens = {"pad_token": "<unk>", "mask_token": "<unk>"}
+    transformers.AutoTokenizer.from_pretrained(folder, add_bos_token=True, **tokens).save_pretrained(folder)

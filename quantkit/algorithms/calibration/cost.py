@@ -35,6 +35,7 @@ from quantkit.base.units import format_duration, format_size
 from quantkit.data.samples import token_count
 from quantkit.execution import Inline
 from quantkit.execution.blas import single_threaded
+from quantkit.nn.experts import active_shares
 from quantkit.quant.roles import TensorInfo
 from quantkit.quant.settings import Settings
 
@@ -116,6 +117,11 @@ def _weights(layers: Sequence[nn.Weighted]) -> int:
     return sum(math.prod(layer.source.shape) for layer in layers if not isinstance(layer, nn.Embedding))
 
 
+def _active_weights(layers: Sequence[nn.Weighted], shares: Mapping[nn.Module, float]) -> float:
+    """The weights that a token meets on average. `shares` is the network's `active_shares`."""
+    return sum(_weights([layer]) * shares.get(layer, 1) for layer in layers)
+
+
 def _head_weights(network: Architecture) -> int:
     return _weights([network.head] if network.head else [])
 
@@ -125,7 +131,8 @@ def _head_work(network: Architecture, rows: float) -> float:
 
 
 def _body_work(network: Architecture, rows: float) -> float:
-    return (_FORWARD * rows + _PACKING) * (_weights(weighted_layers(network)) - _head_weights(network))
+    layers = [layer for layer in weighted_layers(network) if layer is not network.head]
+    return _FORWARD * rows * _active_weights(layers, active_shares(network)) + _PACKING * _weights(layers)
 
 
 def forward_cost(network: Architecture, rows: float, context: CalibrationContext) -> Cost:
@@ -173,7 +180,9 @@ def calibration_cost(
     stages = [layers_by_input(network, stage) for stage in range(stage_count(network))]
     # The first stage lists the same layers as the last.
     layers = [group[0] for groups in stages[1:] for group in groups if any(x.path in hessians for x in group)]
-    work = _HESSIAN * rows * sum(_hessian_width(layer.source.shape, layer.input_axis) ** 2 for layer in layers)
+    shares = active_shares(network)
+    entries = (_hessian_width(layer.source.shape, layer.input_axis) ** 2 * shares.get(layer, 1) for layer in layers)
+    work = _HESSIAN * rows * sum(entries)
     passes = 1 + any(_needs_second_run(*pair) for pair in wanted)
     peak = max(
         memory.calibration_bytes(groups, network.head, hessians, context.memory, batch_ratio) for groups in stages
@@ -192,9 +201,11 @@ def sensitivity_cost(
     whole = _body_work(network, rows)
     work = (1 + math.ceil(len(variants) / together)) * whole + len(variants) * _head_work(network, rows)
     stages = [stage_layers(network, stage) for stage in range(stage_count(network) - 1)]
+    shares = active_shares(network)
+    active = [_active_weights(layers, shares) for layers in stages]
     for stage, layers in enumerate(stages):
         for layer in (layer for layer in layers if layer.path in variants):
-            later = sum(map(_weights, stages[max(stage, 1) :])) if stage or isinstance(layer, nn.Embedding) else 0
+            later = sum(active[max(stage, 1) :]) if stage or isinstance(layer, nn.Embedding) else 0
             alone = (1 + 2 * variants[layer.path]) * (_FORWARD * rows + _PACKING * len(batch_files)) * _weights([layer])
             work += _FORWARD * rows * later + alone
     held, state = memory.sensitivity_bytes(network, batch_ratio)

@@ -19,6 +19,7 @@ from quantkit.execution.machine import resident_memory
 _SPARE_BYTES = 60_000_000  # tiles that are being quantized, and the allocator's overhead
 _IMAGE_GROWTH = 32  # values that a stage holds at once, for each value of its model's input
 _AUDIO_GROWTH = 256
+_MAX_LIVE_OUTPUTS = 24  # times the widest input. A token meets few of a layer's experts
 _STATE_VALUES = 2048  # between blocks, for each patch or frame: a ViT has fewer, and a ResNet's first blocks more
 
 
@@ -49,6 +50,7 @@ def _running_bytes(groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | 
     else:
         inputs = [group[0].source.shape[group[0].input_axis] for group in groups]
         outputs = sum(layer.outputs for group in run for layer in group)
+        outputs = min(outputs, _MAX_LIVE_OUTPUTS * max(inputs, default=0))
         values = BATCH_TOKENS * (outputs + 3 * max(inputs, default=0))
     return sum(weights) + 2 * max(weights, default=0) + int(4 * batch_ratio * values)
 

@@ -32,6 +32,7 @@ from quantkit.quant.settings import Settings
 Choices = Mapping[str, Sequence[Settings]]  # all the settings in which each weight is wanted; a search wants several
 
 _DATA_FREE_JOBS = 16  # at a time: enough for a cluster, and few enough for progress to show
+_MIN_EXPERT_TOKENS = 64  # of each batch. An expert with fewer is also calibrated on those that nearly chose it
 
 
 @dataclass
@@ -85,7 +86,7 @@ class _Pipeline:
         yield from (data_free[start : start + _DATA_FREE_JOBS] for start in range(0, len(data_free), _DATA_FREE_JOBS))
         if calibrated:
             network = self.loaded.network
-            collector = Collector(network, self.batch_files, self.context)
+            collector = Collector(network.replace(_with_near_misses), self.batch_files, self.context)
             hessians, limit = self._needing(Statistic.HESSIAN, calibrated), self.context.memory
             stages, batch_ratio = range(stage_count(network)), relative_batch_size(self.batch_files)
             layers_per_pass = [
@@ -174,6 +175,10 @@ class _Pipeline:
         for algorithm in sorted(ALGORITHMS.values(), key=lambda each: not each.transforms_inputs):
             if calibrated.jobs_of(algorithm):
                 algorithm.calibrate(calibrated)
+
+
+def _with_near_misses(module: nn.Module) -> nn.Module:
+    return module.copy_with(min_observed=_MIN_EXPERT_TOKENS) if isinstance(module, nn.Experts) else module
 
 
 def _plans(jobs: Iterable[WeightJob]) -> dict[str, set[InputPlan]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -99,6 +99,14 @@ def measure_layer_errors(
         if isinstance(embedding, nn.Embedding) and embedding.path in variants and embedding.path not in found:
             ids = ops.upload(_sampled_rows(*embedding.source.shape))
             found[embedding.path] = _layer_error(ops, embedding, variants[embedding.path], ids, None)
+    return found
+
+
+def merged_errors(errors: Mapping[str, LayerError], units: Mapping[str, Iterable[str]]) -> dict[str, LayerError]:
+    """The errors summed over each unit's tensors. A unit that the data did not reach is left out."""
+    unit_of, found = {name: unit for unit, names in units.items() for name in names}, dict[str, LayerError]()
+    for name, error in errors.items():
+        merge_into(found, {unit_of[name]: error})
     return found
 
 

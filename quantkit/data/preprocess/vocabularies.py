@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.architectures.registry import MODEL_TYPES
+from quantkit.architectures.wrappers import GENERIC_TOKENIZERS
 from quantkit.base import limits
 from quantkit.base.documents import parse_json, read_json_object, read_text
 from quantkit.base.errors import InputError, brief, check_count, warn
@@ -78,7 +79,7 @@ def _tokenizer_classes(folder: Path, settings: dict[str, Any]) -> tuple[str, str
         default = model_type.tokenizer_class
     name = str(settings.get("tokenizer_class") or default).removesuffix("Fast").removesuffix("Tokenizer")
     generic = name in ("PreTrained", "TokenizersBackend") or (model_type and model_type.generic_tokenizer)
-    return "" if generic else name, default
+    return "" if generic or type_name in GENERIC_TOKENIZERS else name, default
 
 
 def _special_settings(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:

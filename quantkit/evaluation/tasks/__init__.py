@@ -7,6 +7,7 @@ from pathlib import Path
 from quantkit.architectures import Traits
 from quantkit.base.errors import InputError, check_choice
 from quantkit.evaluation.metrics import SIZE_FIGURES, SIZE_METRICS, WEIGHT_METRICS, Metric
+from quantkit.evaluation.routing import ROUTING_METRICS
 from quantkit.evaluation.tasks.base import Task
 from quantkit.evaluation.tasks.causal_lm import CausalLM
 from quantkit.evaluation.tasks.classification import ArrayClassification, ImageClassification, TextClassification
@@ -47,4 +48,4 @@ def task_for(traits: Traits, folder: Path, name: str | None = None) -> Task:
 def known_metrics() -> dict[str, Metric]:
     """Every task's metrics and per-model figures. A name has the same definition in each task that reports it."""
     of_tasks = {name: metric for task in TASKS.values() for name, metric in (task.metrics | task.figures).items()}
-    return of_tasks | WEIGHT_METRICS | SIZE_METRICS | SIZE_FIGURES
+    return of_tasks | ROUTING_METRICS | WEIGHT_METRICS | SIZE_METRICS | SIZE_FIGURES

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from quantkit import nn
 from quantkit.algorithms.folding import recorded_folds
 from quantkit.architectures.build import LoadedModel
 from quantkit.base import progress
@@ -35,23 +37,43 @@ def write_compressed(loaded: LoadedModel, folder: Path) -> None:
     names = loaded.model_type.vllm if loaded.model_type else None
     assert names is not None
     groups, ignored = [], [names.head]
+    floats = {layer.path for layer in loaded.network.modules() if isinstance(layer, nn.Linear)} - loaded.tensors.keys()
+    # A wrapper's loader changes the prefixes of its names, so they are matched by their ends.
+    is_wrapped = bool(loaded.carried)
+    if is_wrapped:
+        ignored += [f"re:.*{re.escape(part)}.*" for part in (names.head, *loaded.carried_parts)]
     targets: dict[str, list[str]] = {}  # by the JSON of their scheme
     for stored, source in sorted(loaded.checkpoint.tensors.items()):
         name, info = names.tensor_name(stored), loaded.tensors.get(stored)
         linear, path = info is not None and info.role == "linear", name.removesuffix(".weight")
         if linear and isinstance(source, StoredQTensor):
             groups.append(_integer_group(path, source, dtype))
-            targets.setdefault(json.dumps(_scheme(source)), []).append(path)
+            targets.setdefault(json.dumps(_scheme(source)), []).append(_pattern(path, is_wrapped))
             continue
         if isinstance(source, StoredQTensor):
             progress.note(f"{name} is written dequantized, as vLLM runs it in float.")
-        if info is not None and info.aliases:  # a tied pair is read from the embedding's name
+        if (
+            info is not None and info.aliases and path.endswith(names.head)
+        ):  # a tied pair is read from the embedding's name
             name = f"{names.embedding}.weight"
         groups.append(float_group(name, source, "F32" if isinstance(source, StoredQTensor) else source.dtype))
-        ignored += [path] * linear
+        ignored += [_pattern(path, is_wrapped)] * (linear or stored in floats)
     tied = any(info.aliases for info in loaded.tensors.values())
     settings = {"quantization_config": _config(targets, ignored), "tie_word_embeddings": tied}
+    of_experts = {json.dumps(_scheme(source)) for name, source in quantized.items() if loaded.tensors[name].stack}
+    if of_experts and not names.experts_in_transformers:
+        warn("This export is for vLLM alone: transformers does not load this family's experts when they are quantized.")
+    elif len(of_experts) > 1:
+        warn("This model's layers differ in their experts' scheme. vLLM follows that, but transformers does not.")
     write_folder(loaded.checkpoint, folder, groups, FLOAT_TYPES[(dtype or "F32").lower()], **settings)
+
+
+def _pattern(path: str, by_end: bool) -> str:
+    """How the config names a module. One pattern stands for all of a layer's experts."""
+    if expert := re.search(r"layers\.(\d+)\.(\w+\.)?experts\.", path):
+        return rf"re:.*layers\.{expert[1]}\.(\w+\.)?experts\..*"
+    end = re.escape(path[max(path.find("layers."), 0) :])
+    return f"re:.*{end}$" if by_end else path
 
 
 def _model_dtype(loaded: LoadedModel, quantized: Mapping[str, StoredQTensor]) -> str | None:
@@ -114,7 +136,8 @@ def _scheme(source: StoredQTensor) -> dict[str, Any]:
 
 def _config(targets: dict[str, list[str]], ignored: list[str]) -> dict[str, Any]:
     schemes = [
-        json.loads(key) | {"targets": names if len(targets) > 1 else ["Linear"]} for key, names in targets.items()
+        json.loads(key) | {"targets": list(dict.fromkeys(names)) if len(targets) > 1 else ["Linear"]}
+        for key, names in targets.items()
     ]
     formats = {scheme["format"] for scheme in schemes}
     return {
@@ -122,7 +145,7 @@ def _config(targets: dict[str, list[str]], ignored: list[str]) -> dict[str, Any]
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
-        "ignore": ignored,
+        "ignore": list(dict.fromkeys(ignored)),
     }
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.base import limits
 from quantkit.base.errors import InputError, brief, warn
 from quantkit.data.preprocess.vocabularies import optional_json
 from quantkit.formats.gguf.container import Container
@@ -36,12 +37,21 @@ _SETTING_TYPES = {
          "rope.scaling.factor", "rope.scaling.attn_factor"), ("f32",)),
     "attention.causal": ("bool",), "rope.scaling.finetuned": ("bool",), "rope.scaling.type": ("str",),
 }  # fmt: skip
-_TYPES: dict[type, tuple[str, ...]] = {bool: ("bool",), int: ("u32",), float: ("f32",), str: ("str",)}
+_TYPES: dict[type, tuple[str, ...]] = {
+    bool: ("bool",),
+    int: ("u32",),
+    float: ("f32",),
+    str: ("str",),
+    list: ("[i32]", "[u32]", "[bool]"),
+}
+_WINDOW_TYPES = {"attention.sliding_window": ("u32",), "attention.sliding_window_pattern": ("[bool]", "u32")}
 _TOKENIZER_TYPES = {
     "model": ("str",), "pre": ("str",), "metaspace.prepend_scheme": ("str",),
     "tokens": ("[str]",), "merges": ("[str]",), "scores": ("[f32]", "[i32]"), "token_type": ("[i32]",),
     **dict.fromkeys(("add_bos_token", "add_eos_token", "add_space_prefix"), ("bool",)),
+    **dict.fromkeys(("normalizer.lowercase", "normalizer.strip_accents"), ("bool",)),
     **dict.fromkeys(("bos_token_id", "eos_token_id", "eot_token_id", "eom_token_id"), ("u32",)),
+    **dict.fromkeys(("seperator_token_id", "unknown_token_id"), ("u32",)),
 }  # fmt: skip
 # Keys that change no token and no logit in llama.cpp, for the architectures and tokenizers that quantkit reads.
 _IGNORED_KEYS = re.compile(
@@ -49,8 +59,10 @@ _IGNORED_KEYS = re.compile(
     r"|tokenizer\.(chat_template.*|huggingface\.json)"
     r"|tokenizer\.ggml\.(\w+_token_id|add_(sep|unk)_token|token_type_count|clean_spaces|remove_extra_whitespaces"
     r"|normalizer\.\w+)"
-    r"|\w+\.(tensor_data_layout|attention\.sliding_window|rope\.scaling\.yarn_\w+)"
+    r"|\w+\.(tensor_data_layout|classifier\.output_labels|attention\.sliding_window|rope\.scaling\.yarn_\w+)"
 )
+# The tensors' names and shapes show these, or they act on images alone.
+_IMPLIED_BY_TENSORS = {"expert_feed_forward_length", "full_attention_interval", "rope.dimension_sections"}
 _MATCHED_WHOLE = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)  # found in a text before it is split
 
 
@@ -60,6 +72,8 @@ class Audit:
         self.folder, self.traits = layout.loaded.folder, layout.loaded.network.traits
         self.float_name = layout.loaded.checkpoint.location.name
         self._setting_types = {key: _TYPES[type(value)] for key, value in layout.settings.items()} | _SETTING_TYPES
+        if layout.mapping.window_period:
+            self._setting_types |= _WINDOW_TYPES
 
     def mismatch(self, fault: str) -> InputError:
         return InputError(
@@ -73,19 +87,15 @@ class Audit:
             raise self.mismatch(f"its architecture is {brief(found)}, not {architecture!r}")
         self._check_key_names()
         stated = self._section(f"{architecture}.", self._setting_types)
-        for key in _PER_LAYER:
-            if (
-                isinstance(values := stated.get(key), list)
-                and values == values[:1] * stated.get("block_count", 0) != []
-            ):
-                stated[key] = values[0]
         epsilons = (key for key in self.layout.settings if key.endswith("epsilon"))
         for key in ("context_length", "embedding_length", "block_count", *_PER_LAYER[:2], *epsilons):
             if key not in stated:
                 raise self._unloadable(f"it has no {architecture}.{key}")
-        theirs, ours = _with_defaults(stated), _with_defaults(self.layout.settings)
+        period = self.layout.mapping.window_period
+        theirs, ours = _with_defaults(stated, period), _with_defaults(self.layout.settings, period)
         # With RoPE, the context length changes no logit. Without it, that is the position embedding's size.
         unchecked = {"vocab_size", "context_length"} if self.layout.attention.rotary else {"vocab_size"}
+        unchecked |= _IMPLIED_BY_TENSORS
         for key in (key for key in ours if key not in unchecked and not _same(theirs.get(key), ours[key])):
             verb = "is" if stated.get(key) == theirs.get(key) else "comes to"
             said = f"its {key} {verb}" if key in stated else f"it has no {key}, which llama.cpp takes to be"
@@ -95,18 +105,28 @@ class Audit:
         stated = self._section(_TOKENIZER, _TOKENIZER_TYPES)
         if "model" not in stated or "tokens" not in stated:
             raise self._unloadable(f"it has no {_TOKENIZER}{'tokens' if 'model' in stated else 'model'}")
-        ours = vocabulary_of(self.folder, self.traits)
+        ours = vocabulary_of(self.folder, self.traits, self.layout.mapping.tokenizer_model)
         if stated["model"] != ours.model:
             raise self.mismatch(f"its {_TOKENIZER}model is {brief(stated['model'])}, not {ours.model!r}")
         self._check_tokens(stated, ours)
+        if ours.normalizer:
+            return self._check_word_pieces(stated, ours)
         if ours.pre_tokenizer is None:
-            self._check_scores(stated, ours)
+            (self._check_merges if ours.merges else self._check_scores)(stated, ours)
             self._check_flag("add_space_prefix", stated, True, ours.add_space_prefix)
         else:
             self._check_merges(stated, ours)
             self._check_pre_tokenizer(stated, ours.pre_tokenizer)
         self._check_bos_and_eos(stated, ours)
-        self._warn_of_generation(ours)
+        return self._warn_of_generation(ours)
+
+    def _check_word_pieces(self, stated: dict[str, Any], ours: Vocabulary) -> None:
+        lowercase = stated.get("normalizer.lowercase", True)
+        self._check_flag("normalizer.lowercase", stated, True, ours.normalizer["lowercase"])
+        self._check_flag("normalizer.strip_accents", stated, lowercase, ours.normalizer["strip_accents"])
+        for role, default in (("bos", 101), ("seperator", 102), ("unknown", 100)):
+            if (theirs := stated.get(f"{role}_token_id", default)) != (own := ours.special_ids.get(role)):
+                raise self.mismatch(f"its {_TOKENIZER}{role}_token_id comes to {theirs}, not {own}")
 
     def _unloadable(self, fault: str) -> InputError:
         return InputError(f"{self.path}: llama.cpp cannot load it, as {fault}. Convert it again.")
@@ -245,8 +265,11 @@ class Audit:
                 warn(f"{self.path}: its {key} {fault} {self.float_name}'s, which eval uses for conversations.")
 
 
-def _with_defaults(stated: dict[str, Any]) -> dict[str, Any]:
-    """The settings that llama.cpp would run with."""
+def _with_defaults(stated: dict[str, Any], window_period: int | None) -> dict[str, Any]:
+    """The settings that llama.cpp would run with. A value that is listed alike for every layer is given once."""
+    layers = min(stated["block_count"], limits.CONFIG_LAYERS)
+    lists = {key: values for key in _PER_LAYER if isinstance(values := stated.get(key), list)}
+    stated = stated | {key: values[0] for key, values in lists.items() if values == values[:1] * layers != []}
     heads = stated["attention.head_count"]
     head_dim = stated["embedding_length"] // heads if type(heads) is int and heads else None
     defaults = {
@@ -254,6 +277,10 @@ def _with_defaults(stated: dict[str, Any]) -> dict[str, Any]:
         "attention.key_length": head_dim,
         "attention.value_length": head_dim,
         "attention.causal": True,
+        "attention.recurrent_layers": _all_but_every(stated.get("full_attention_interval", 1), layers),
+        "attention.shared_kv_layers": 0,
+        "final_logit_softcapping": 0.0,
+        "rope.freq_base_swa": 10000.0,
         "expert_count": 0,
         "expert_used_count": 0,
         "rope.dimension_count": stated.get("attention.key_length", head_dim),
@@ -261,6 +288,10 @@ def _with_defaults(stated: dict[str, Any]) -> dict[str, Any]:
         "rope.scaling.attn_factor": 1.0,
     }
     settings = stated | {key: value for key, value in defaults.items() if key not in stated}
+    if window_period:
+        settings.setdefault("attention.sliding_window", 0)
+        if not isinstance(pattern := stated.get("attention.sliding_window_pattern", window_period), list):
+            settings["attention.sliding_window_pattern"] = _all_but_every(pattern, layers)
     kind = stated.get("rope.scaling.type", "linear")
     factor = stated.get("rope.scaling.factor", stated.get("rope.scale_linear")) or 1.0
     if kind == "none":
@@ -268,6 +299,10 @@ def _with_defaults(stated: dict[str, Any]) -> dict[str, Any]:
     if kind == "yarn" and not stated.get("rope.scaling.original_context_length"):
         settings["rope.scaling.original_context_length"] = stated["context_length"]
     return settings | {"rope.scaling.factor": factor, "rope.scaling.type": kind}
+
+
+def _all_but_every(period: int, layers: int) -> list[bool]:
+    return [not period or (index + 1) % period != 0 for index in range(layers)]
 
 
 def _same(theirs: object, ours: object) -> bool:

@@ -12,6 +12,7 @@ _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _HAN_AND_HANGUL = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_MARKED_WORDS = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _words(digits: str) -> str:
@@ -34,6 +35,7 @@ _NAMES = {
     PreTokenizer((_GPT2,)): "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4",
     PreTokenizer((_DIGIT, _GPT2)): "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
     PreTokenizer((_words(_DIGIT),)): "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open",
+    PreTokenizer((_MARKED_WORDS,)): "qwen35",
     PreTokenizer((_words(_TRIPLE),)): "dbrx smaug-bpe chatglm-bpe",
     PreTokenizer((_words(_TRIPLE),), True): "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
     PreTokenizer((_cased_words(_DIGIT),), True): "tekken pixtral",

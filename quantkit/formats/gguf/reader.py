@@ -9,6 +9,7 @@ import numpy as np
 
 from quantkit import nn
 from quantkit.architectures.build import LoadedModel
+from quantkit.architectures.model_type import GgufOrder
 from quantkit.backends import Backend, Tensor
 from quantkit.backends.specs import NormSpec
 from quantkit.base.errors import InputError, brief, import_extra, warn
@@ -25,7 +26,7 @@ from quantkit.formats.foreign import (
 from quantkit.formats.gguf import blocks
 from quantkit.formats.gguf.audit import Audit
 from quantkit.formats.gguf.container import GgufTensor, read_container
-from quantkit.formats.gguf.layout import ROPE_FACTORS, layout_of, reordered
+from quantkit.formats.gguf.layout import ExpertPlace, layout_of, reordered
 from quantkit.quant import InputPlan, QTensor, Scheme
 from quantkit.quant.arrays import Shape
 from quantkit.quant.sources import WeightSource
@@ -44,16 +45,28 @@ def _dequantize(data: np.ndarray, kind: str) -> np.ndarray:
 @dataclass(frozen=True, eq=False)
 class _Matrix:
     entry: GgufTensor
-    order: np.ndarray | None  # the permutation that restores the checkpoint's row order
+    order: GgufOrder  # the permutation that restores the checkpoint's order
     transposed: bool
 
     @property
     def shape(self) -> Shape:
         return self.entry.shape[::-1] if self.transposed else self.entry.shape
 
-    def rows(self, span: slice) -> np.ndarray:
+    def read(self, span: slice) -> np.ndarray:
         data = self.entry.data
-        return reordered(data.read(span.start * data.shape[1], (span.stop - span.start, data.shape[1])), self.order)
+        return data.read(span.start * data.shape[1], (span.stop - span.start, data.shape[1]))
+
+
+def _four_axes(shape: Shape) -> Shape:
+    """A shape as llama.cpp compares it."""
+    return (1, 1, 1, *shape)[-4:]
+
+
+def _rows_of(entry: GgufTensor, start: int, count: int) -> GgufTensor:
+    """Some rows of a tensor, such as one expert's, as a matrix."""
+    row_bytes = entry.data.shape[1]
+    data = replace(entry.data, offset=entry.data.offset + start * row_bytes, shape=(count, row_bytes))
+    return replace(entry, shape=(count, entry.shape[-1]), data=data)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +81,7 @@ class _BlockWeight:
 
     def load(self, mapped: bool = False) -> QTensor:
         entry = self.matrix.entry
-        weight = blocks.decode(self.matrix.rows(slice(0, entry.shape[0])), entry.kind)
+        weight = blocks.decode(reordered(self.matrix.read(slice(0, entry.shape[0])), self.matrix.order), entry.kind)
         return weight.transpose() if self.matrix.transposed else weight
 
 
@@ -79,8 +92,8 @@ class _DequantizedGgufWeight(DequantizedWeight):
     def load(self, mapped: bool = False) -> np.ndarray:
         matrix, entry = self.matrix, self.matrix.entry
         values = np.empty(entry.shape, np.float32)
-        for span in row_spans(entry.shape, 1 if matrix.order is None else len(matrix.order)):
-            values[span] = _dequantize(matrix.rows(span), entry.kind)
+        for span in row_spans(entry.shape, 1 if matrix.order.rows is None else len(matrix.order.rows)):
+            values[span] = reordered(_dequantize(matrix.read(span), entry.kind), matrix.order)
         return values.T if matrix.transposed else values
 
 
@@ -101,7 +114,7 @@ def open_gguf(path: Path, original: LoadedModel) -> ForeignModel:
     audit = Audit(path, container, layout_of(original))
     audit.check_settings()
     loader = _TensorLoader(audit)
-    loader.check_rope_factors()
+    loader.check_constants()
     network = with_fake_quantized_inputs(original.network.replace(loader.replace_weights))
     if stray := sorted(container.tensors.keys() - loader.used):
         raise audit.mismatch(f"the float model has no place for {brief(stray[0])}")
@@ -125,32 +138,46 @@ class _TensorLoader:
         self.used: set[str] = set()
         self.kinds: list[tuple[str, str]] = []
 
-    def check_rope_factors(self) -> None:
-        factors = self.layout.rope_factors
-        if factors is not None and not np.allclose(self._vector(ROPE_FACTORS, factors), factors, rtol=1e-4):
-            raise self.mismatch(f"its {ROPE_FACTORS} gives other rotary frequencies")
+    def check_constants(self) -> None:
+        for name, values in self.layout.constants.items():
+            if not np.allclose(self._floats(name, values.shape), values, rtol=1e-4):
+                raise self.mismatch(f"its {name} gives other {'rotary frequencies' if 'rope' in name else 'values'}")
 
     def replace_weights(self, module: nn.Module) -> nn.Module:
         if isinstance(module, nn.Attention):
-            spec = module.spec
+            spec, window = module.spec, None if self.layout.window else module.spec.window
             query_norm, key_norm = self._norm(spec.query_norm), self._norm(spec.key_norm)
-            return nn.Attention(replace(spec, window=None, query_norm=query_norm, key_norm=key_norm))
-        if not isinstance(module, nn.LayerNorm | nn.Weighted):
+            return nn.Attention(replace(spec, window=window, query_norm=query_norm, key_norm=key_norm))
+        if not isinstance(module, nn.LayerNorm | nn.Weighted) or not module.path:
             return module
-        name = self.layout.name_of(module.path, module)
-        order = self.layout.row_order(name)
-        order = None if order is None else np.argsort(order)
-        bias = None if module.bias is None else reordered(self._vector(f"{name}.bias", module.bias), order)
+        name, place = self.layout.name_of(module.path, module), self.layout.expert_places.get(module.path)
+        order = GgufOrder(*(None if part is None else np.argsort(part) for part in self.layout.order(name)))
+        bias = module.bias
+        if bias is not None:
+            biases = self._floats(f"{name}.bias", (place.experts if place else 1, len(bias)))
+            bias = reordered(biases[place.expert if place else 0], GgufOrder(order.rows))
         if isinstance(module, nn.LayerNorm):
             assert module.weight is not None
-            return module.copy_with(weight=self._vector(f"{name}.weight", module.weight), bias=bias)
+            return module.copy_with(weight=self._floats(f"{name}.weight", module.weight.shape), bias=bias)
         if name == "output" and "output.weight" not in self.container.tensors:
             name = "token_embd"
         transposed, shape = module.input_axis == 0, module.source.shape
-        matrix = _Matrix(self._entry(f"{name}.weight", shape[::-1] if transposed else shape), order, transposed)
+        matrix = _Matrix(self._matrix_entry(name, shape[::-1] if transposed else shape, place), order, transposed)
         if isinstance(module, nn.Embedding):
             return _LazyEmbedding(_DequantizedGgufWeight(shape, None, matrix), path=module.path)
         return module.copy_with(source=self._source(matrix), bias=bias)
+
+    def _matrix_entry(self, name: str, shape: Shape, place: ExpertPlace | None) -> GgufTensor:
+        """A layer's matrix, which may be one expert's part of a tensor, or one of two that were merged."""
+        rows, (block, _, last) = shape[0], name.rpartition(".")
+        if place:
+            return _rows_of(self._entry(f"{name}.weight", (place.experts, *shape)), place.expert * rows, rows)
+        for merged, parts in self.layout.mapping.merged.items():
+            entry = self.container.tensors.get(merged := f"{block}.{merged}.weight")
+            if entry and last in parts and entry.shape[0] > rows:
+                entry = self._entry(merged, (entry.shape[0], shape[1]))
+                return _rows_of(entry, parts.index(last) * (entry.shape[0] - rows), rows)
+        return _rows_of(self._entry(f"{name}.weight", shape), 0, rows)
 
     def _source(self, matrix: _Matrix) -> WeightSource:
         kind, fake_quantize = matrix.entry.kind, None
@@ -170,15 +197,15 @@ class _TensorLoader:
     def _norm(self, spec: NormSpec | None) -> NormSpec | None:
         if spec is None or spec.weight is None:
             return spec
-        return replace(spec, weight=self._vector(f"{self.layout.name_of(spec.path)}.weight", spec.weight))
+        return replace(spec, weight=self._floats(f"{self.layout.name_of(spec.path)}.weight", spec.weight.shape))
 
-    def _vector(self, name: str, like: np.ndarray) -> np.ndarray:
-        entry = self._entry(name, like.shape)
-        return _dequantize(entry.data.load(), entry.kind).ravel()
+    def _floats(self, name: str, shape: Shape) -> np.ndarray:
+        entry = self._entry(name, shape)
+        return _dequantize(entry.data.load(), entry.kind).reshape(shape)
 
     def _entry(self, name: str, shape: Shape) -> GgufTensor:
         entry = self.container.tensors.get(name)
-        if entry is None or entry.shape != shape:
+        if entry is None or _four_axes(entry.shape) != _four_axes(shape):
             found = "missing" if entry is None else f"{list(entry.shape)}, not {list(shape)}"
             raise self.mismatch(f"{name} is {found}")
         try:

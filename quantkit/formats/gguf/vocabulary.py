@@ -18,6 +18,7 @@ from quantkit.formats.gguf.sentencepiece import SPACE, Token, TokenType, read_se
 Spec = dict[str, Any]
 
 NEVER_MERGED = -1e9  # the score of a piece that no merge makes
+_WORD_PIECE = "bert"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # Spaces become SPACE; and a text that starts with a space still gets its prefix, as it does in llama.cpp.
@@ -33,22 +34,24 @@ class Vocabulary:
     pre_tokenizer: PreTokenizer | None = None  # None for SentencePiece
     merges: list[str] = field(default_factory=list)
     add_space_prefix: bool = False
+    normalizer: dict[str, bool] = field(default_factory=dict)  # WordPiece's settings; empty for any other
+    own_model: str | None = None
 
     @property
     def model(self) -> str:
-        return "llama" if self.pre_tokenizer is None else "gpt2"
+        return self.own_model or ("llama" if self.pre_tokenizer is None else "gpt2")
 
 
-def vocabulary_of(folder: Path, traits: Traits) -> Vocabulary:
-    """The model's vocabulary, padded to one token for each row of the embedding."""
+def vocabulary_of(folder: Path, traits: Traits, model: str | None = None) -> Vocabulary:
+    """The model's vocabulary, padded to one token for each row of the embedding. `model` is as in `GgufMapping`."""
     settings, config = optional_json(folder / "tokenizer_config.json"), optional_json(folder / "config.json")
     special = special_tokens(folder, settings)
     if (file := folder / "tokenizer.json").is_file():
-        found = _from_spec(folder, parse_json(stored_spec(file, settings), file), special.get("unk_token"))
+        found = _from_spec(folder, parse_json(stored_spec(file, settings), file), special.get("unk_token"), model)
     elif (folder / "tokenizer.model").is_file():
         found = _from_sentencepiece(folder, settings)
     else:
-        found = _from_spec(folder, spec_from_vocabulary(folder, settings, special), special.get("unk_token"))
+        found = _from_spec(folder, spec_from_vocabulary(folder, settings, special), special.get("unk_token"), model)
     _add_declared_tokens(found.tokens, folder, settings, special)
     size = traits.vocabulary or 0
     if max(found.tokens) >= size:
@@ -72,9 +75,11 @@ def vocabulary_keys(vocabulary: Vocabulary, folder: Path) -> dict[str, Any]:
     keys |= {"token_type": [int(token.kind) for token in tokens]}
     keys |= {"add_bos_token": vocabulary.add_bos, "add_eos_token": vocabulary.add_eos}
     keys |= {f"{role}_token_id": index for role, index in vocabulary.special_ids.items()}
-    if vocabulary.pre_tokenizer is None:
+    if vocabulary.normalizer:
+        keys |= {"add_sep_token": True} | {f"normalizer.{name}": value for name, value in vocabulary.normalizer.items()}
+    elif vocabulary.pre_tokenizer is None:
         keys |= {"pre": "default", "add_space_prefix": vocabulary.add_space_prefix}
-        keys |= {"scores": [token.score for token in tokens]}
+        keys |= {"merges": vocabulary.merges} if vocabulary.merges else {"scores": [token.score for token in tokens]}
     elif name := pre_tokenizer_name(vocabulary.pre_tokenizer):
         keys |= {"pre": name, "merges": vocabulary.merges}
     else:
@@ -99,10 +104,12 @@ def _steps(stage: Spec | None) -> list[Spec]:
     return [stage] if stage else []
 
 
-def _from_spec(folder: Path, spec: Spec, unknown: str | None) -> Vocabulary:
+def _from_spec(folder: Path, spec: Spec, unknown: str | None, own_model: str | None) -> Vocabulary:
     template, _, is_text = load_tokenizer(folder).with_special_tokens([0])  # which also refuses a malformed file
     before, after = template[: is_text.index(True)], template[is_text.index(True) + 1 :]
     model = spec["model"]
+    if own_model == _WORD_PIECE:
+        return _word_pieces(folder, spec, before, after)
     if "merges" not in model or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise _unsupported(folder, f"is of type {brief(model.get('type'))}, not byte-level or SentencePiece BPE")
     if len(before) > 1 or len(after) > 1:
@@ -111,8 +118,18 @@ def _from_spec(folder: Path, spec: Spec, unknown: str | None) -> Vocabulary:
     special_ids = {role: ids[0] for role, ids in (("bos", before), ("eos", after)) if ids}
     if model.get("byte_fallback") and "<0x00>" in model["vocab"]:
         tokens, prefix = _pieces(folder, spec, merges)
+        if own_model is None and (pair := _unlisted_merge(model["vocab"], merges)):
+            warn(
+                f"llama.cpp may tokenize some words differently: it can merge {brief(pair)}, and this tokenizer cannot."
+            )
         _add_tokens(tokens, spec.get("added_tokens") or [], model.get("unk_token") or unknown)
-        return Vocabulary(tokens, bool(before), bool(after), special_ids, add_space_prefix=prefix)
+        found = Vocabulary(tokens, bool(before), bool(after), special_ids, add_space_prefix=prefix)
+        # The architecture's own model runs the merges as they are listed, but puts no space first.
+        return (
+            replace(found, merges=list(map(" ".join, merges)), own_model=own_model)
+            if own_model and not prefix
+            else found
+        )
     pre_tokenizer = pre_tokenizer_of(_steps(spec.get("pre_tokenizer")), bool(model.get("ignore_merges")))
     if pre_tokenizer is None or not merges:
         raise _unsupported(folder, "splits or merges text unlike byte-level BPE")
@@ -123,6 +140,30 @@ def _from_spec(folder: Path, spec: Spec, unknown: str | None) -> Vocabulary:
     return Vocabulary(
         tokens, bool(before), bool(after), special_ids, pre_tokenizer, [" ".join(pair) for pair in merges]
     )
+
+
+def _word_pieces(folder: Path, spec: Spec, before: list[int], after: list[int]) -> Vocabulary:
+    """llama.cpp marks the piece that starts a word with SPACE, where BERT marks the others with ##."""
+    model, normalizer = spec["model"], spec.get("normalizer") or {}
+    kinds = (
+        model.get("continuing_subword_prefix"),
+        normalizer.get("type"),
+        (spec.get("pre_tokenizer") or {}).get("type"),
+    )
+    if kinds != ("##", "BertNormalizer", "BertPreTokenizer") or not len(before) == len(after) == 1:
+        raise _unsupported(folder, "is not BERT's WordPiece")
+    if not normalizer.get("handle_chinese_chars", True):
+        raise _unsupported(folder, "does not split Chinese characters")
+    tokens = {
+        index: Token(text if text[0] + text[-1] == "[]" else text[2:] if text[:2] == "##" != text else SPACE + text)
+        for text, index in model["vocab"].items()
+        if text
+    }
+    _add_tokens(tokens, spec.get("added_tokens") or [])
+    lowercase, strip_accents = bool(normalizer.get("lowercase", True)), normalizer.get("strip_accents")
+    settings = {"lowercase": lowercase, "strip_accents": lowercase if strip_accents is None else bool(strip_accents)}
+    special_ids = {"bos": before[0], "seperator": after[0]}  # as GGUF spells it
+    return Vocabulary(tokens, True, False, special_ids, normalizer=settings, own_model=_WORD_PIECE)
 
 
 def _pieces(folder: Path, spec: Spec, merges: list[list[str]]) -> tuple[dict[int, Token], bool]:
@@ -136,9 +177,8 @@ def _pieces(folder: Path, spec: Spec, merges: list[list[str]]) -> tuple[dict[int
         )
         for text, index in ids.items()
     }
-    if pair := _unlisted_merge(ids, merges):
-        warn(f"llama.cpp may tokenize some words differently: it can merge {brief(pair)}, and this tokenizer cannot.")
     prefix, first_only, isolated = False, False, []
+    replaces_spaces = any(step.get("pattern") == {"String": " "} for step in _steps(spec.get("normalizer")))
     for step in (*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))):
         if step.get("type") == "Metaspace" and step.get("replacement") == SPACE:
             prefix |= step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
@@ -147,6 +187,8 @@ def _pieces(folder: Path, spec: Spec, merges: list[list[str]]) -> tuple[dict[int
             prefix = True
         elif (literals := _isolated_literals(step)) and all(text in ids for text in literals):
             isolated += literals
+        elif step.get("type") == "Split" and step["pattern"] == {"String": " "} and replaces_spaces:
+            continue  # Gemma's, which finds no space left to split at
         elif (step.get("pattern"), step.get("content")) not in _SPACE_REPLACEMENTS:
             raise _unsupported(folder, f"has the step {brief(step.get('type'))}")
     tokens |= {ids[text]: Token(text, 0.0, TokenType.USER_DEFINED) for text in isolated}

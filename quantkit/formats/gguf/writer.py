@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,50 +14,55 @@ import numpy as np
 
 from quantkit import nn
 from quantkit.architectures.build import LoadedModel
+from quantkit.architectures.model_type import GgufOrder
 from quantkit.base import progress
 from quantkit.base.errors import import_extra, warn
-from quantkit.checkpoint.stored import StoredTensor
+from quantkit.checkpoint.stored import DTYPES, StoredTensor
 from quantkit.formats.chunks import row_chunks
 from quantkit.formats.folder import SOURCE_KEY, source_hash
 from quantkit.formats.gguf import blocks
 from quantkit.formats.gguf.generation import sampling_keys, stop_keys, template_keys
-from quantkit.formats.gguf.layout import ROPE_FACTORS, GgufLayout, layout_of, reordered
+from quantkit.formats.gguf.layout import GgufLayout, layout_of, reordered
 from quantkit.formats.gguf.vocabulary import vocabulary_keys, vocabulary_of
 from quantkit.quant import QTensor
+from quantkit.quant.matrices import effective_weight
 from quantkit.quant.sources import InMemoryWeight, WeightSource
+
+_FLOAT_NAMES = ("token_types",)  # llama.cpp reads this embedding's first row as float32
 
 
 @dataclass(frozen=True, eq=False)
 class _Tensor:
     name: str
-    source: WeightSource
-    order: np.ndarray | None = None
+    sources: tuple[WeightSource, ...]  # one, or one for each expert
+    order: GgufOrder = field(default_factory=GgufOrder)
     transposed: bool = False
+    stacked: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.source.shape[::-1] if self.transposed else self.source.shape
+        shape = self.sources[0].shape[:: -1 if self.transposed else 1]
+        return (len(self.sources), *shape) if self.stacked else shape
 
     @property
     def kind(self) -> str:
-        if scheme := self.source.scheme:
+        if scheme := (source := self.sources[0]).scheme:
             return blocks.type_of(scheme)
-        return self.source.dtype if isinstance(self.source, StoredTensor) and self.source.dtype != "F64" else "F32"
+        dtypes = {each.dtype if isinstance(each, StoredTensor) else "F32" for each in self.sources}
+        return source.dtype if isinstance(source, StoredTensor) and dtypes in ({"F16"}, {"BF16"}) else "F32"
 
     def data(self) -> Iterator[np.ndarray]:
-        multiple = 1 if self.order is None else len(self.order)
-        for chunk in [self.source.load().transpose()] if self.transposed else row_chunks(self.source, multiple):
-            if isinstance(chunk, QTensor):
-                chunk = blocks.encode(chunk)
-            elif chunk.dtype == np.float64:
-                chunk = chunk.astype(np.float32)
-            yield np.ascontiguousarray(reordered(chunk, self.order)).view(np.uint8)
+        multiple, kind = 1 if self.order.rows is None else len(self.order.rows), self.kind
+        for source in self.sources:
+            for chunk in [source.load().transpose()] if self.transposed else row_chunks(source, multiple):
+                chunk = blocks.encode(chunk) if isinstance(chunk, QTensor) else chunk.astype(DTYPES[kind], copy=False)
+                yield np.ascontiguousarray(reordered(chunk, self.order)).view(np.uint8)
 
 
 def check_model(loaded: LoadedModel) -> None:
     """Refuse a float model whose settings or tokenizer GGUF cannot hold, before any work is spent on it."""
-    layout_of(loaded)
-    vocabulary_keys(vocabulary_of(loaded.folder, loaded.network.traits), loaded.folder)
+    model = layout_of(loaded).mapping.tokenizer_model
+    vocabulary_keys(vocabulary_of(loaded.folder, loaded.network.traits, model), loaded.folder)
 
 
 class GgufExport:
@@ -66,11 +71,18 @@ class GgufExport:
     def __init__(self, loaded: LoadedModel) -> None:
         self._gguf: ModuleType = import_extra("gguf", "gguf", "GGUF")
         self._layout = layout_of(loaded)
-        self._tensors = list(_tensors(self._layout))
+        self._tensors = list({tensor.name: tensor for tensor in _tensors(self._layout)}.values())
         folder, traits = loaded.folder, loaded.network.traits
-        vocabulary, templates = vocabulary_of(folder, traits), template_keys(folder)
+        vocabulary, templates = (
+            vocabulary_of(folder, traits, self._layout.mapping.tokenizer_model),
+            template_keys(folder),
+        )
         self._keys = sampling_keys(folder) | vocabulary_keys(vocabulary, folder) | templates
         self._keys |= stop_keys(vocabulary, traits, is_chat=bool(templates))
+        for types in (tensor for tensor in self._tensors if tensor.name == "token_types.weight"):
+            self._keys["tokenizer.ggml.token_type_count"] = types.shape[0]
+        if loaded.carried:
+            warn(f"The GGUF file holds the language model alone, without {', '.join(loaded.carried_parts)}.")
         if (context := self._layout.settings["context_length"]) == self._layout.window != traits.max_tokens:
             warn(f"llama.cpp ignores this model's sliding window, so the file's context is cut to {context:,} tokens.")
 
@@ -117,23 +129,37 @@ class GgufExport:
 
 
 def _tensors(layout: GgufLayout) -> Iterator[_Tensor]:
-    network = layout.loaded.network
-    if layout.rope_factors is not None:
-        yield _Tensor(ROPE_FACTORS, InMemoryWeight(layout.rope_factors))
-    for module in network.modules():
+    """Layers that share a norm give its tensor more than once."""
+    loaded, experts = layout.loaded, defaultdict[str, list[nn.Weighted]](list)
+    for name, values in layout.constants.items():
+        yield from _floats(name, values)
+    for module in loaded.network.modules():
         if isinstance(module, nn.Attention):
             for norm in filter(None, (module.spec.query_norm, module.spec.key_norm)):
-                yield from _vector(f"{layout.name_of(norm.path)}.weight", norm.weight)
-        elif isinstance(module, nn.LayerNorm):
-            yield from _vector(f"{layout.name_of(module.path)}.weight", module.weight)
-            yield from _vector(f"{layout.name_of(module.path)}.bias", module.bias)
+                yield from _floats(f"{layout.name_of(norm.path)}.weight", norm.weight)
+        elif isinstance(module, nn.LayerNorm) and module.path:
+            yield from _floats(f"{layout.name_of(module.path)}.weight", module.weight)
+            yield from _floats(f"{layout.name_of(module.path)}.bias", module.bias)
+        elif isinstance(module, nn.Weighted) and module.path in layout.expert_places:
+            experts[layout.name_of(module.path)].append(module)
         elif isinstance(module, nn.Weighted):
-            name = layout.name_of(module.path, module)
-            if module is not network.head or not layout.loaded.tensors[module.path].aliases:
-                yield _Tensor(f"{name}.weight", module.source, layout.row_order(name), module.input_axis == 0)
-            yield from _vector(f"{name}.bias", module.bias, layout.row_order(name))
+            yield from _layer_tensors(layout, module)
+    for name, layers in experts.items():
+        yield _Tensor(f"{name}.weight", tuple(layer.source for layer in layers), stacked=True)
+        if biases := [layer.bias for layer in layers if layer.bias is not None]:
+            yield from _floats(f"{name}.bias", np.stack(biases))
 
 
-def _vector(name: str, values: np.ndarray | None, order: np.ndarray | None = None) -> Iterator[_Tensor]:
+def _layer_tensors(layout: GgufLayout, layer: nn.Weighted) -> Iterator[_Tensor]:
+    """A layer that no recipe quantizes, such as a router, is float32: with 16 bits llama.cpp would round its input."""
+    name, info = layout.name_of(layer.path, layer), layout.loaded.tensors.get(layer.path)
+    if info is None or name in _FLOAT_NAMES:
+        yield from _floats(f"{name}.weight", effective_weight(layer.weight, layer.plan, 1), layout.order(name))
+    elif name != "output" or not info.aliases or layout.mapping.tied_head is False:
+        yield _Tensor(f"{name}.weight", (layer.source,), layout.order(name), layer.input_axis == 0)
+    yield from _floats(f"{name}.bias", layer.bias, GgufOrder(layout.order(name).rows))
+
+
+def _floats(name: str, values: np.ndarray | None, order: GgufOrder | None = None) -> Iterator[_Tensor]:
     if values is not None:
-        yield _Tensor(name, InMemoryWeight(values), order)
+        yield _Tensor(name, (InMemoryWeight(values),), order or GgufOrder())
