@@ -22,7 +22,10 @@ def golden_arrays(name: str, folder: Path) -> dict[str, np.ndarray]:
     inputs = tiny_variants.variant_inputs(name)
     output = reference(inputs)
     arrays = {name: tiny_variants.thinned(output), f"{name}.shape": np.array(output.shape, np.int32)}
-    if type(reference.model).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+    if "decoder_input_ids" in inputs:
+        ids = references.generated_ids(reference.model, *tiny_variants.encoder_inputs(name), tiny_variants.NEW_TOKENS)
+        arrays[f"{name}.generated"] = ids.astype(np.int16)
+    elif type(reference.model).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
         prompts = (ids[mask == 1] for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"], strict=True))
         new = [references.greedy_ids(reference.model, prompt, tiny_variants.NEW_TOKENS) for prompt in prompts]
         arrays[f"{name}.generated"] = np.array(new, np.int16)

@@ -43,6 +43,10 @@ class Architecture(nn.Module):
     def finish(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
         return x
 
+    def encoded(self, ops: Backend, batch: Batch) -> Batch:
+        """The batch with what every step of generation shares. An encoder-decoder runs its encoder here."""
+        return batch
+
     def given_graph(self) -> Graph | None:
         """The graph of a model that is not traced. Its one input, "batch", is what `prepare` returns."""
         return None

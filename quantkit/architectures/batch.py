@@ -26,6 +26,8 @@ class Batch:
     mask: np.ndarray | None = None  # on the host: where the tokens, or frames, lie in the padded [batch, length]
     caches: Mapping[nn.Module, Cache] = field(default_factory=dict)
     positions: Tensor | None = None  # position ids, in the rare batch where they differ from `sequences`'
+    source: Batch | None = None  # what an encoder-decoder's encoder reads. The fields above are then its decoder's
+    memory: tuple[Tensor, ...] = ()  # while it generates: the keys and the values of each cross-attention, in turn
 
 
 def float_input(inputs: Mapping[str, np.ndarray], name: str, axes: tuple[str, ...] | None = None) -> np.ndarray:

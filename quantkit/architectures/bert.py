@@ -13,7 +13,7 @@ from quantkit import nn
 from quantkit.architectures.base import Architecture, Batch
 from quantkit.architectures.blocks import BlockConfig, BlockNames, read_blocks
 from quantkit.architectures.config import Config
-from quantkit.architectures.heads import TaskHead, classifier, is_multi_label, named_task
+from quantkit.architectures.heads import ENCODER_TASKS, TaskHead, classifier, is_multi_label, named_task
 from quantkit.architectures.model_type import GgufMapping, ModelType, require_for_gguf
 from quantkit.architectures.pipeline import embedding_head, has_pipeline
 from quantkit.architectures.traits import Traits
@@ -25,9 +25,7 @@ from quantkit.quant import QTensor
 from quantkit.quant.matrices import Weight
 
 _TASKS = {
-    "ForSequenceClassification": "text-classification",
-    "ForTokenClassification": "token-classification",
-    "ForMaskedLM": "masked-lm",
+    **ENCODER_TASKS,
     "ForPreTraining": "masked-lm",
     **dict.fromkeys(("BertModel", "bertModel", "RobertaModel", "MPNetModel"), "embeddings"),
 }
@@ -235,6 +233,8 @@ def _task_head(
         return TaskHead(
             (), dense, activation, weights.layer_norm(variant.masked_lm.norm, c.hidden_size, c.layer_norm_eps)
         ), ()
+    if task == "question-answering":
+        return TaskHead((), weights.linear("qa_outputs", 2, c.hidden_size)), ()
     if task == "token-classification":
         last, labels = classifier(config, weights, "classifier", c.hidden_size)
         return TaskHead((), last), labels

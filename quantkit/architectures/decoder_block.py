@@ -1,8 +1,8 @@
-"""The layers that Llama and the language models after it are built from."""
+"""The layers that Llama and the transformers after it are built from."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from quantkit import nn
@@ -36,7 +36,11 @@ class DecoderBlock(nn.Module):
     """Attention and then an MLP. Each is added to the residual stream, and may have a norm before it and after it."""
 
     def __init__(
-        self, attention: nn.Module, mlp: nn.Module, norms: list[nn.RMSNorm | None], residual_multiplier: float = 1.0
+        self,
+        attention: nn.Module,
+        mlp: nn.Module,
+        norms: Sequence[nn.LayerNorm | None],
+        residual_multiplier: float = 1.0,
     ) -> None:
         self.before_attention, self.attention, self.after_attention = norms[0], attention, norms[1]
         self.before_mlp, self.mlp, self.after_mlp = norms[2], mlp, norms[3]
@@ -50,7 +54,12 @@ class DecoderBlock(nn.Module):
         return self._add(ops, x, self.before_mlp, self.mlp.forward, self.after_mlp)
 
     def _add(
-        self, ops: Backend, x: Tensor, before: nn.RMSNorm | None, layer: Callable[..., Tensor], after: nn.RMSNorm | None
+        self,
+        ops: Backend,
+        x: Tensor,
+        before: nn.LayerNorm | None,
+        layer: Callable[..., Tensor],
+        after: nn.LayerNorm | None,
     ) -> Tensor:
         normed = before.forward(ops, x) if before else x
         if after is None and self.residual_multiplier == 1:

@@ -13,8 +13,11 @@ import numpy as np
 from quantkit import nn
 from quantkit.architectures.base import Architecture, Batch
 from quantkit.architectures.tracing import interpreter
+from quantkit.architectures.traits import DECODER_INPUTS, Traits
 from quantkit.backends import Backend, Cache, Sequences, Tensor
 from quantkit.base.errors import InputError, brief, check_count
+
+_DEFAULT_NEW_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Sampling:
 
     def draw(self, logits: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Sample one token id for each row of logits."""
+        if not self.temperature:
+            return logits.argmax(axis=1)
         with np.errstate(all="ignore"):  # a tiny temperature leaves all but the best at minus infinity
             scores = (logits - logits.max(axis=1, keepdims=True)).astype(np.float64) / self.temperature
         if self.top_k is not None or self.top_p < 1:
@@ -57,15 +62,17 @@ def decode(
 ) -> Iterator[np.ndarray]:
     """Yield the next token id of each sequence, up to `count` times."""
     traits, head, sampling = network.traits, network.head, sampling or Sampling()
-    if traits.task != "causal-lm" or (head is None and network.has_kv_cache):
-        raise InputError(f"Only a causal language model generates text, and this model's task is {traits.task}.")
-    prompt = network.prepare(ops, inputs)
-    assert prompt.mask is not None
-    lengths = prompt.mask.sum(axis=1)
-    capacity = int(lengths.max()) + count - 1
-    if traits.max_tokens is not None and capacity > traits.max_tokens:
+    if "generation" not in traits.capabilities or (head is None and network.has_kv_cache):
         raise InputError(
-            f"{lengths.max():,} tokens and {count:,} new ones are past this model's {traits.max_tokens:,} positions."
+            f"Only a causal language model or an encoder-decoder generates, and this model's task is {traits.task}."
+        )
+    prompt, decoding = network.prepare(ops, inputs), traits.decoding
+    assert prompt.mask is not None
+    lengths, positions = prompt.mask.sum(axis=1), decoding.max_tokens if decoding else traits.max_tokens
+    capacity = int(lengths.max()) + count - 1
+    if positions is not None and capacity > positions:
+        raise InputError(
+            f"{lengths.max():,} tokens and {count:,} new ones are past this model's {positions:,} positions."
         )
     if count == 0:
         return
@@ -74,15 +81,17 @@ def decode(
 
     def next_token(hidden: Tensor) -> Tensor:
         logits = hidden if head is None else head.forward(ops, hidden)
-        return logits if sampling.temperature else ops.argmax(logits)
+        return logits if sampling.temperature or decoding else ops.argmax(logits)
 
     if network.has_kv_cache:
-        results = _cached_steps(network, ops, prompt, capacity, next_token)
+        results = _cached_steps(network, ops, network.encoded(ops, prompt), capacity, next_token)
     else:
         results = _full_passes(network, ops, inputs["input_ids"], prompt.mask, next_token)
     for index in range(count):
         chosen = ops.download(results.send(ids) if index else next(results))
-        if sampling.temperature:
+        if decoding:
+            chosen = decoding.restrict(chosen, index)
+        if sampling.temperature or decoding:
             chosen = sampling.draw(chosen, random)
         ids = np.where(ended, ids, chosen)
         yield ids
@@ -90,6 +99,23 @@ def decode(
             ended = np.isin(ids, traits.eos_tokens)
         if ended.all():
             return
+
+
+def default_new_tokens(traits: Traits, prompt_tokens: int = 1) -> int:
+    """How many tokens to generate at most: 128 or as many as fit, and for speech, as many as the decoder holds."""
+    room = ((traits.decoding.max_tokens if traits.decoding else traits.max_tokens) or 2**31) - prompt_tokens + 1
+    return max(room - 1 if traits.is_speech_recognizer else min(_DEFAULT_NEW_TOKENS, room), 1)
+
+
+def greedy_outputs(network: Architecture, ops: Backend, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """An encoder-decoder's own output for each input, from its start token through its end token, if it gets there."""
+    traits, decoding = network.traits, network.traits.decoding
+    assert decoding is not None
+    count = min(default_new_tokens(traits), (decoding.max_tokens or 2**31) - 1)
+    encoder_inputs = {name: values for name, values in inputs.items() if name not in DECODER_INPUTS}
+    rows = np.stack(list(decode(network, ops, encoder_inputs, count, stop_at_eos=True)), axis=1)
+    ends = (np.append(np.isin(row, traits.eos_tokens), True).argmax() + 1 for row in rows)
+    return [np.append(decoding.start_token, row[:end]) for row, end in zip(rows, ends, strict=True)]
 
 
 _Steps = Generator[Tensor, np.ndarray, None]  # yields `next_token` of each sequence's last state, and is sent the ids
@@ -105,7 +131,8 @@ def _cached_steps(
     hidden = network.forward(ops, replace(prompt, caches=caches))
     result = next_token(ops.take_rows(hidden, ops.upload(np.cumsum(lengths) - 1)))
     sequences = Sequences.of(ops, [1] * len(lengths), lengths)
-    step = Batch(ops.upload(np.zeros(len(lengths), np.int32)), sequences, caches=caches)
+    values = ops.upload(np.zeros(len(lengths), np.int32))
+    step = Batch(values, sequences, caches=caches, source=prompt.source, memory=prompt.memory)
     replay: Callable[[], Tensor] | None = None
     for index in itertools.count():
         ops.write(step.values, (yield result).astype(np.int32))

@@ -12,6 +12,13 @@ from quantkit.architectures.weights import Weights
 from quantkit.backends import Backend, Tensor
 from quantkit.base.errors import InputError, brief, warn
 
+ENCODER_TASKS = {
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForMaskedLM": "masked-lm",
+}
+
 
 class TaskHead(nn.Module):
     """Concatenates each sequence's `poolings`, and applies `layers`. With no pooling, `layers` run on every token."""

@@ -9,11 +9,10 @@ import numpy as np
 from quantkit.architectures.base import Architecture
 from quantkit.architectures.batch import float_input
 from quantkit.architectures.generation import Sampling, decode
+from quantkit.architectures.traits import Similarity
 from quantkit.backends import Backend, on_host
 from quantkit.base.errors import InputError, check_count, check_keys
 from quantkit.nn.attention import token_mask
-
-_PER_TOKEN_TASKS = ("causal-lm", "masked-lm", "token-classification", "speech-ctc")
 
 
 class Model:
@@ -35,6 +34,8 @@ class Model:
         if self.task == "speech-ctc" and (mask := named.pop("attention_mask", None)) is not None:
             return self._each_clip(self._inputs(first, named), mask)
         inputs, traits = self._inputs(first, named), self.network.traits
+        if traits.similarity:
+            return self._compare_towers(inputs, traits.similarity)
         # A graph whose outputs cannot be split by sample takes whatever batch the caller gives.
         axes = [output.batch_axis for output in traits.outputs] or [0]
         count = len(np.atleast_1d(inputs[traits.inputs[0]]))
@@ -58,13 +59,21 @@ class Model:
         if network.traits.outputs:
             return [on_host(ops, each) for each in output]
         values = ops.download(output if network.head is None else network.head.forward(ops, output))
-        if self.task not in _PER_TOKEN_TASKS or batch.mask is None:
+        traits = network.traits
+        if batch.mask is None or not (traits.predicts_each_token or traits.is_speech_recognizer or traits.decoding):
             return [values]
         if batch.mask.all():
             return [values.reshape(*batch.mask.shape, -1)]
         padded = np.zeros((*batch.mask.shape, values.shape[-1]), np.float32)
         padded[batch.mask] = values
         return [padded]
+
+    def _compare_towers(self, inputs: dict[str, np.ndarray], similarity: Similarity) -> np.ndarray:
+        """Each image's logit for each text. With only images or only texts, their embeddings."""
+        texts = {name: array for name, array in inputs.items() if name != "pixel_values"}
+        if "pixel_values" not in inputs or "input_ids" not in texts:
+            return self.run_batch(inputs)[0]
+        return similarity.logits(self.run_batch({"pixel_values": inputs["pixel_values"]})[0], self.run_batch(texts)[0])
 
     def _each_clip(self, inputs: dict[str, np.ndarray], attention_mask: Any) -> np.ndarray:
         """Run padded clips one at a time without their padding, and right-pad the results."""
@@ -88,12 +97,15 @@ class Model:
         top_p: float = 1.0,
         seed: int = 0,
     ) -> np.ndarray:
-        """The new ids, [batch, tokens]; greedy at a temperature of zero. A row that ends early repeats its last id."""
-        inputs = self._inputs((), {"input_ids": input_ids, "attention_mask": attention_mask})
+        """The new ids, [batch, tokens]; greedy at a temperature of zero. A row that ends early repeats its last id.
+
+        For a speech model, `input_ids` is its `input_features`.
+        """
+        inputs = self._inputs((input_ids,), {"attention_mask": attention_mask})
         count = check_count("max_new_tokens", max_new_tokens, low=0)
         sampling = Sampling(temperature, seed, top_k, top_p)
         steps = list(decode(self.network, self.backend, inputs, count, stop_at_eos, sampling))
-        return np.stack(steps, axis=1) if steps else np.zeros((len(inputs["input_ids"]), 0), np.int64)
+        return np.stack(steps, axis=1) if steps else np.zeros((len(input_ids), 0), np.int64)
 
     def _inputs(self, first: tuple[Any, ...], named: dict[str, Any]) -> dict[str, np.ndarray]:
         names = self.network.traits.inputs
@@ -108,6 +120,6 @@ class Model:
         if "token_type_ids" not in names and not np.any(inputs.get("token_type_ids", 1)):
             del inputs["token_type_ids"]
         check_keys("This model's inputs", inputs, names)
-        if names[0] not in inputs:
+        if names[0] not in inputs and not (self.network.traits.similarity and "input_ids" in inputs):
             raise InputError(f"This model needs {names[0]}.")
         return inputs

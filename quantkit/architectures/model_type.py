@@ -67,6 +67,7 @@ class ModelType:
     generic_tokenizer: bool = False  # transformers ignores the tokenizer class that the files name
     image_processor_class: str = ""  # transformers' class where the processor's file names none
     imagenet_preprocessing: bool = True  # with no processor file, use torchvision's defaults and not that class's
+    traced_for_onnx: bool = False  # `--target onnx` traces it with transformers, as the export cannot write its network
 
 
 def require_for_gguf(config: Config, supported: bool, feature: str) -> None:

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from quantkit.architectures import (
+    bart,
     bert,
+    clip,
+    dinov2,
     gemma,
     gemma4,
     gpt2,
@@ -14,14 +17,17 @@ from quantkit.architectures import (
     granite,
     llama,
     mixtral,
+    modernbert,
     olmo,
     phi,
     qwen,
     qwen3_5,
     resnet,
     smollm3,
+    t5,
     vit,
     wav2vec2,
+    whisper,
 )
 from quantkit.architectures.base import UnknownArchitectureError
 from quantkit.architectures.config import Config
@@ -44,6 +50,12 @@ MODEL_TYPES: dict[str, ModelType] = {
     **gpt_oss.MODEL_TYPES,
     **gpt2.MODEL_TYPES,
     **bert.MODEL_TYPES,
+    **modernbert.MODEL_TYPES,
+    **t5.MODEL_TYPES,
+    **bart.MODEL_TYPES,
+    **whisper.MODEL_TYPES,
+    **clip.MODEL_TYPES,
+    **dinov2.MODEL_TYPES,
     **vit.MODEL_TYPES,
     **resnet.MODEL_TYPES,
     **wav2vec2.MODEL_TYPES,

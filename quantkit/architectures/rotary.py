@@ -71,10 +71,10 @@ class Rope:
         )
 
 
-def of_layer_type(config: Config, layer_type: str, theta: float) -> Config:
-    """The config with one layer type's RoPE as its own. An older `rope_scaling` is that of full attention."""
+def of_layer_type(config: Config, layer_type: str, theta: float, scaled: bool = False) -> Config:
+    """The config with one layer type's RoPE. An older `rope_scaling` holds for full attention, or if `scaled`."""
     own = dict(config.section("rope_parameters").section(layer_type).values)
-    if layer_type == "full_attention":
+    if scaled or layer_type == "full_attention":
         own |= config.section("rope_scaling").values
     return config.with_values(rope_scaling=None, rope_parameters=own, rope_theta=theta)
 

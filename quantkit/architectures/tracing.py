@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
@@ -56,18 +56,25 @@ class InputSignature:
         self.inputs: dict[str, Any] = {}
         self.symbols: dict[str, Dim] = {}
         self._axes: dict[str, tuple[str | int, ...]] = {}
-        sequences, (rows, *sizes) = batch.sequences, batch.values.shape
-        is_tokens = sequences is not None and not sizes and same_size(rows, sequences.positions.shape[0])
-        others = [f"axis{axis}" if dynamic_axes else size for axis, size in enumerate(sizes, 1)]
-        self._add("values", batch.values, "tokens" if is_tokens else "batch", *others)
-        self._add("token_types", batch.token_types, "tokens")
-        self._add("positions", batch.positions, "tokens")
-        if sequences is not None:
-            self._add("sequences.offsets", sequences.offsets, "offsets")
-            self._add("sequences.positions", sequences.positions, "tokens")
-            self.inputs["sequences"] = sequences
-            self.symbols |= {"count": sequences.count, "longest": sequences.longest}
+        self._add_batch(batch, "", dynamic_axes)
         self.inputs |= {f"caches.{index}": cache for index, cache in enumerate(batch.caches.values())}
+        for index, tensor in enumerate(batch.memory):
+            self._add(f"memory.{index}", tensor, "source.tokens", *tensor.shape[1:])
+
+    def _add_batch(self, batch: Batch, prefix: str, dynamic_axes: bool) -> None:
+        sequences, (rows, *sizes), tokens = batch.sequences, batch.values.shape, f"{prefix}tokens"
+        is_tokens = sequences is not None and not sizes and same_size(rows, sequences.positions.shape[0])
+        others = [f"{prefix}axis{axis}" if dynamic_axes else size for axis, size in enumerate(sizes, 1)]
+        self._add(f"{prefix}values", batch.values, tokens if is_tokens else "batch", *others)
+        self._add(f"{prefix}token_types", batch.token_types, tokens)
+        self._add(f"{prefix}positions", batch.positions, tokens)
+        if sequences is not None:
+            self._add(f"{prefix}sequences.offsets", sequences.offsets, "offsets")
+            self._add(f"{prefix}sequences.positions", sequences.positions, tokens)
+            self.inputs[f"{prefix}sequences"] = sequences
+            self.symbols |= {"count": sequences.count, f"{prefix}longest": sequences.longest}
+        if batch.source is not None:
+            self._add_batch(batch.source, f"{prefix}source.", dynamic_axes)
 
     def _add(self, name: str, tensor: Any, *axes: str | int) -> None:
         if tensor is not None:
@@ -85,13 +92,18 @@ class InputSignature:
         for name in self.inputs:
             axes = self._axes.get(name, ())
             values[name] = tracer.add_input(name, tuple(Size.named(a) if isinstance(a, str) else a for a in axes))
-        sequences = None
-        if "sequences" in values:
-            sizes: list[Any] = [Size.named("count"), Size.named("longest")]
-            sequences = Sequences(values["sequences.offsets"], values["sequences.positions"], *sizes)
         caches = {layer: values[f"caches.{index}"] for index, layer in enumerate(self.batch.caches)}
-        mask: Any = None if self.batch.mask is None else _HostMask()
-        return Batch(values["values"], sequences, values.get("token_types"), mask, caches, values.get("positions"))
+        memory = tuple(values[f"memory.{index}"] for index in range(len(self.batch.memory)))
+        return replace(_symbolic(self.batch, values, ""), caches=caches, memory=memory)
+
+
+def _symbolic(batch: Batch, values: Mapping[str, Value], prefix: str) -> Batch:
+    own = {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
+    sizes: list[Any] = [Size.named("count"), Size.named(f"{prefix}longest")]
+    sequences = batch.sequences and Sequences(own["sequences.offsets"], own["sequences.positions"], *sizes)
+    mask: Any = None if batch.mask is None else _HostMask()
+    source = batch.source and _symbolic(batch.source, values, f"{prefix}source.")
+    return Batch(own["values"], sequences, own.get("token_types"), mask, {}, own.get("positions"), source)
 
 
 class _HostMask:

@@ -13,15 +13,25 @@ TASKS = (
     "causal-lm",  # logits for each token, [tokens, vocabulary], from `finish` and then `head`
     "masked-lm",  # the same
     "token-classification",  # logits for each token, [tokens, labels]
+    "question-answering",  # for each token, the logits that the answer starts there and ends there, [tokens, 2]
+    "seq2seq-lm",  # an encoder-decoder's logits for each token of its decoder, as for causal-lm
+    "speech-seq2seq",  # the same, from the log-mel spectrogram of a clip
     "text-classification",  # logits for each text or pair, [samples, labels]; a reranker has one label
     "embeddings",  # [samples, width]
     "image-classification",  # [samples, labels]
+    "zero-shot-image-classification",  # [samples, width], a unit embedding of each image or each text
     "classification",  # the same, from inputs that an .npz file holds
     "speech-ctc",  # logits for each frame, [frames, vocabulary]
     "object-detection",  # class logits and boxes for each query, as DETR gives them
     "tensors",  # any [samples, ...] array, from inputs that an .npz file holds
 )
-_CAPABILITIES = {"causal-lm": ("log-likelihood", "generation"), "embeddings": ("embedding",)}
+_CAPABILITIES = {
+    "causal-lm": ("log-likelihood", "generation"),
+    "seq2seq-lm": ("generation",),
+    "speech-seq2seq": ("generation",),
+    "embeddings": ("embedding",),
+}
+DECODER_INPUTS = ("decoder_input_ids", "decoder_attention_mask")
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,37 @@ class Output:
         if self.batch_axis is None:
             return [values]
         return [np.asarray(part) for part in np.moveaxis(values, self.batch_axis, 0)]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How an encoder-decoder's output starts, and which tokens it may hold."""
+
+    start_token: int
+    max_tokens: int | None = None  # the decoder's positions
+    forced: tuple[tuple[int, ...], ...] = ()  # for each of the first tokens after the start, the ids that it may have
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()  # at the first token that is not forced
+
+    def restrict(self, logits: np.ndarray, step: int) -> np.ndarray:
+        """The [rows, vocabulary] logits at `step` after the start, with minus infinity for each barred token."""
+        ids = np.arange(logits.shape[1])
+        if step < len(self.forced):
+            return np.where(np.isin(ids, self.forced[step]), logits, -np.inf)
+        barred = self.suppressed + self.suppressed_first * (step == len(self.forced))
+        return np.where(np.isin(ids, barred), -np.inf, logits) if barred else logits
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """An image's logit for a text is scale * cosine + bias."""
+
+    scale: float
+    bias: float = 0.0
+    pads_text: bool = False  # whether texts are padded to `max_tokens`, with no mask, as SigLIP was trained
+
+    def logits(self, images: np.ndarray, texts: np.ndarray) -> np.ndarray:
+        return np.asarray(self.scale * np.einsum("id,td->it", images, texts) + self.bias)
 
 
 @dataclass(frozen=True)
@@ -53,6 +94,8 @@ class Traits:
     outputs: tuple[Output, ...] = ()
     max_batch: int | None = None  # the most samples that can run and be told apart at once
     has_preprocessor: bool = False  # for `tensors`: whether the model's folder says how to read images or audio
+    decoding: Decoding | None = None  # of an encoder-decoder that generates
+    similarity: Similarity | None = None  # of a model that embeds both images and texts
 
     def __post_init__(self) -> None:
         check_choice("A model's task", self.task, TASKS)
@@ -76,7 +119,7 @@ class Traits:
 
     @property
     def is_speech_recognizer(self) -> bool:
-        return self.task == "speech-ctc"
+        return self.task in ("speech-ctc", "speech-seq2seq")
 
     @property
     def is_classifier(self) -> bool:
@@ -84,8 +127,13 @@ class Traits:
         return self.task in ("text-classification", "image-classification", "classification")
 
     @property
+    def takes_pairs(self) -> bool:
+        """Whether two texts can be joined into one input."""
+        return self.task in ("text-classification", "question-answering")
+
+    @property
     def predicts_each_token(self) -> bool:
-        return self.task in ("causal-lm", "masked-lm", "token-classification")
+        return self.task in ("causal-lm", "masked-lm", "token-classification", "question-answering")
 
     @property
     def takes_raw_tensors(self) -> bool:

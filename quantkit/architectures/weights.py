@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -214,6 +214,15 @@ class Weights:
         source, name = self.declare(kept, shape, "head")
         self.declared[name] = replace(self.declared[name], aliases=(alias,))
         return nn.Embedding(source, path=name), nn.Linear(source, bias, path=name)
+
+    def shared(self, paths: Sequence[str], shape: Shape) -> str:
+        """The first of these paths that is stored. The others stand for the same weight, and may hold copies of it."""
+        first, *others = [path for path in paths if self.has(f"{path}.weight")] or paths[:1]
+        for other in others:
+            if not self._equal(f"{first}.weight", f"{other}.weight", shape):
+                raise UnknownArchitectureError(f"its {other} differs from its {first}")
+            self.copies[self.stored_name(f"{other}.weight")] = self.stored_name(f"{first}.weight")
+        return first
 
     def _equal(self, first: str, second: str, shape: Shape) -> bool:
         a, b = self.source(first, shape), self.source(second, shape)

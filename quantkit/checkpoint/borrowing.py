@@ -1,7 +1,8 @@
-"""`--config`: completing a model's own config, tokenizer and preprocessor files with those of another."""
+"""Completing a model's own config, tokenizer and preprocessor files with those of `--config`, or of its base."""
 
 from __future__ import annotations
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,21 @@ def completed_folder(own: Path | None, lender: Path) -> Path:
         return own
     progress.note(f"Keeping {', '.join(kept)} of {own}, and borrowing {', '.join(borrowed)} from {lender}.")
     return _copy_to_cache({name: own / name for name in kept} | {name: lender / name for name in borrowed})
+
+
+def adapted_folder(adapter: Path, base: Path, config_changes: dict[str, Any]) -> Path:
+    """A folder with the files that were saved with an adapter, such as its tokenizer, and the rest from its base."""
+    own = [] if adapter.resolve() == base.resolve() else sidecars.sidecars(adapter)
+    if not own and not config_changes:
+        return base
+    rest = _missing(adapter, own, base) if own else sidecars.sidecars(base)
+    files = {name: adapter / name for name in own} | {name: base / name for name in rest}
+    if not config_changes:
+        return _copy_to_cache(files)
+    with atomic.temporary_folder() as scratch:
+        config = read_json_object(files["config.json"]) | config_changes
+        (scratch / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        return _copy_to_cache(files | {"config.json": scratch / "config.json"})
 
 
 def _json_or_empty(file: Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from quantkit.base.errors import InputError, QuantkitError, brief, suggestion, w
 from quantkit.base.paths import user_path
 from quantkit.checkpoint import hub
 from quantkit.checkpoint.borrowing import completed_folder
+from quantkit.checkpoint.lora_config import ADAPTER_CONFIG, MERGE_WITH_PEFT, LoraConfig
 from quantkit.checkpoint.onnx_file import is_onnx
 from quantkit.checkpoint.sidecars import inside
 
@@ -21,7 +22,7 @@ QUANTIZED_STEM = "quantized"
 _GENERIC_STEMS = (QUANTIZED_STEM, "model")
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _HUB_PATH = re.compile(r"\w[\w.-]{0,95}(/\w[\w.=+-]{0,95}){2,16}", re.ASCII)  # org/name/path
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx")
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 
@@ -34,10 +35,63 @@ class Location:
     hub_id: str | None = None
     revision: str | None = None  # the commit that the hub gave
     borrowed: bool = False  # whether `folder` has files from `--config`
+    adapter: Location | None = None  # a LoRA adapter that is merged into `weights`
 
 
-def locate(model: str | Path, revision: str | None = None, config: str | Path | None = None) -> Location:
-    """`model` is a file, a shard index, a folder or a hub id. `config` is a folder or hub id to borrow files from."""
+def locate(
+    model: str | Path,
+    revision: str | None = None,
+    config: str | Path | None = None,
+    adapter: str | Path | Location | None = None,
+) -> Location:
+    """`model` is a file, a shard index, a folder or a hub id. `config` is a folder or hub id to borrow files from.
+
+    A `model` that is an adapter gives its base's location, with itself as the `adapter`.
+    """
+    location = _find(model, revision)
+    if _is_adapter(location.weights):
+        if adapter is not None:
+            raise InputError(f"{model}: an adapter itself. With --adapter, give the base model.")
+        location = replace(_base_of(location), name=location.name, adapter=location)
+    elif adapter is not None:
+        found = adapter if isinstance(adapter, Location) else locate_adapter(adapter)
+        location = replace(location, name=f"{location.name}-{found.name}", adapter=found)
+    elif beside := _adapter_in(location.weights.parent):
+        warn(
+            f"{beside}: this adapter is not applied, so the model is the base in {location.weights.name} alone. "
+            "To include it, name it with --adapter."
+        )
+    return location if config is None else with_borrowed(location, location.folder or location.weights.parent, config)
+
+
+def locate_adapter(adapter: str | Path, revision: str | None = None) -> Location:
+    """`adapter` is a folder, a file or a hub id."""
+    path, name = user_path(adapter), _ADAPTER_FILES[0]
+    if adapter != "" and os.path.isdir(path):  # noqa: PTH112 - it takes any string
+        adapter = _adapter_in(path) or path
+    elif adapter != "" and not os.path.exists(path) and not str(adapter).endswith(".safetensors"):  # noqa: PTH110
+        adapter = f"{_as_hub_id(adapter)}/{name}"
+    location = _find(adapter, revision)
+    if not _is_adapter(location.weights):
+        raise InputError(f"{location.weights}: not an adapter as peft saves it, which is {name} and {ADAPTER_CONFIG}.")
+    return location
+
+
+def _base_of(adapter: Location) -> Location:
+    config = LoraConfig.read(adapter.weights.with_name(ADAPTER_CONFIG))
+    advice = "Give the base as the model, and this adapter with --adapter."
+    if (name := config.text("base_model_name_or_path")) is None:
+        raise InputError(f"{config.file}: names no base model. {advice}")
+    try:
+        base = _find(name, None if os.path.exists(name) else config.text("revision"))  # noqa: PTH110
+    except InputError as error:
+        raise InputError(f"{config.file}: its base model was not found. {error} {advice}") from error
+    if _is_adapter(base.weights):
+        raise InputError(f"{config.file}: its base, {brief(name)}, is an adapter too. {MERGE_WITH_PEFT}")
+    return base
+
+
+def _find(model: str | Path, revision: str | None) -> Location:
     if model == "":  # as an unset variable gives, and which Path takes for the current folder
         raise InputError("The model's name is empty. Give a file, a folder or a hub id.")
     path = user_path(model)
@@ -54,9 +108,9 @@ def locate(model: str | Path, revision: str | None = None, config: str | Path | 
         location, parts = _local(fetched), hub_id.split("/")
         snapshot = (fetched, *fetched.parents)[len(parts[2:])]
         name = "-".join(parts[1:] or parts).removesuffix(INDEX_SUFFIX).removesuffix(".safetensors")
-        name = name.removesuffix(".onnx").removesuffix("-onnx-model")
+        name = name.removesuffix(".onnx").removesuffix("-onnx-model").removesuffix("-adapter_model")
         location = replace(location, name=name, hub_id=hub_id, revision=snapshot.name)
-    return location if config is None else with_borrowed(location, location.folder or location.weights.parent, config)
+    return location
 
 
 def with_borrowed(location: Location, own: Path | None, config: str | Path) -> Location:
@@ -101,12 +155,14 @@ def _local(path: Path) -> Location:
         stem = _SHARD_NUMBER.sub("", stem)
         if (index := weights.with_name(stem + INDEX_SUFFIX)).is_file():
             raise InputError(f"{path}: this is one shard of a model. Give its folder, or {index.name}.")
-    _check_for_adapter(weights)
+    if weights.name == _ADAPTER_FILES[1]:
+        raise _pickle_error(weights)
     places = _symlink_folders(weights)
     if is_onnx(weights) and weights.parent.name == "onnx":  # where optimum and the hub's repositories keep it
         places.append(weights.parent.parent)
     folder = next((place for place in places if (place / "config.json").is_file()), None)
-    return Location(weights, folder, _folder_name(folder or weights.parent) if stem in _GENERIC_STEMS else stem)
+    is_generic = stem in (*_GENERIC_STEMS, "adapter_model")
+    return Location(weights, folder, _folder_name(folder or weights.parent) if is_generic else stem)
 
 
 def _symlink_folders(file: Path) -> list[Path]:
@@ -146,10 +202,8 @@ def _weights_in(folder: Path) -> Path:
         raise InputError(f"{folder}: holds several models ({', '.join(found[:4])}). Name the file that you mean.")
     if found:
         return folder / found[0]
-    if adapter := _adapter_in(folder):
-        raise adapter_error(adapter)
     if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
-        raise InputError(f"{folder}: {pickles[0]} is a pickle, which quantkit never loads. Convert it to safetensors.")
+        raise _pickle_error(folder / pickles[0])
     raise InputError(f"{folder}: holds no safetensors file, and no ONNX file.")
 
 
@@ -165,22 +219,10 @@ def _adapter_in(folder: Path) -> Path | None:
     return next((folder / name for name in _ADAPTER_FILES if (folder / name).is_file()), None)
 
 
-def _check_for_adapter(weights: Path) -> None:
-    adapter, described = _adapter_in(weights.parent), weights.with_name("adapter_config.json").is_file()
-    if described and (weights.name.startswith("adapter") or not weights.with_name("config.json").is_file()):
-        raise adapter_error(weights)
-    if adapter and adapter != weights:
-        warn(
-            f"{adapter}: this adapter is not applied, so the model is the base in {weights.name} alone. "
-            "To include it, merge it first with peft's merge_and_unload()."
-        )
+def _is_adapter(weights: Path) -> bool:
+    is_alone = weights.name.startswith("adapter") or not weights.with_name("config.json").is_file()
+    return is_alone and weights.with_name(ADAPTER_CONFIG).is_file()
 
 
-def adapter_error(weights: Path) -> InputError:
-    base = None
-    with contextlib.suppress(InputError):
-        base = read_json_object(weights.with_name("adapter_config.json")).get("base_model_name_or_path")
-    return InputError(
-        f"{weights}: a LoRA adapter, not a whole model. It must be merged into its base model"
-        f"{f', {brief(base)},' if base else ''} first, with peft's merge_and_unload()."
-    )
+def _pickle_error(file: Path) -> InputError:
+    return InputError(f"{file.parent}: {file.name} is a pickle, which quantkit never loads. Convert it to safetensors.")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 from quantkit.base.errors import InputError
 from quantkit.checkpoint.format import FloatOrigin
-from quantkit.checkpoint.locate import Location, locate
+from quantkit.checkpoint.locate import Location, locate, locate_adapter
 from quantkit.checkpoint.reader import Checkpoint, open_checkpoint
 
 # Keys that saving a model again rewrites, and that do not change its outputs.
@@ -30,15 +31,42 @@ def origin_of(location: Location, output_folder: Path, single_file: bool) -> Flo
     return FloatOrigin(path=_relative(location.weights, start), config=config)
 
 
-def find_float(quantized: Checkpoint) -> Checkpoint:
-    """The model that `quantized` records as its source. Its content is not checked here."""
+def adapter_notes(location: Location, output_folder: Path) -> dict[str, Any]:
+    """What the output records about the adapter that was merged, if any."""
+    if location.adapter is None:
+        return {}
+    origin = origin_of(location.adapter, output_folder, single_file=False)
+    return {"adapter": {"path": origin.path, "hub_id": origin.hub_id, "revision": origin.revision}}
+
+
+def recorded_adapter(quantized: Checkpoint) -> tuple[str | Path, str | None] | None:
+    """The path or hub id of the adapter that was merged, and its revision."""
+    noted = quantized.record.notes.get("adapter") if quantized.record else None
+    if not isinstance(noted, dict):
+        return None
+    if noted.get("hub_id"):
+        return str(noted["hub_id"]), str(noted.get("revision"))
+    return Path(os.path.normpath(quantized.location.weights.resolve().parent / str(noted.get("path")))), None
+
+
+def find_float(quantized: Checkpoint, adapter: str | Path | None = None) -> Checkpoint:
+    """The model that `quantized` records as its source. Its content is not checked here.
+
+    `adapter` takes the place of the one that it records.
+    """
     weights, source = quantized.location.weights, quantized.record.source if quantized.record else FloatOrigin()
+    merged: str | Path | Location | None = adapter
+    if adapter is None and (recorded := recorded_adapter(quantized)):
+        try:
+            merged = locate_adapter(*recorded)
+        except InputError as error:
+            raise InputError(f"{error} Name this model's adapter with --adapter.") from error
     try:
         if source.hub_id:
-            return open_checkpoint(locate(source.hub_id, source.revision))
+            return open_checkpoint(locate(source.hub_id, source.revision, adapter=merged))
         for folder in (weights.parent, weights.resolve().parent) if source.path else ():
             if os.path.isfile(path := folder / str(source.path)):  # noqa: PTH113 - it takes any string
-                return open_checkpoint(path)
+                return open_checkpoint(locate(path, adapter=merged))
     except InputError as error:
         raise InputError(f"{error} Name the float model with --against.") from error
     where = f"is no longer at {os.path.normpath(weights.parent / source.path)}" if source.path else "is not recorded"
@@ -49,7 +77,8 @@ def check_origin(quantized: Checkpoint, original: Checkpoint, content_hash: str)
     """Refuse a float model other than the one that was quantized."""
     fault = None
     if quantized.record and quantized.record.source.hash != content_hash:
-        fault = "its content differs"
+        lacks_adapter = recorded_adapter(quantized) and original.location.adapter is None
+        fault = "it lacks the --adapter that was merged" if lacks_adapter else "its content differs"
     elif original.graph not in (None, quantized.graph):
         fault = "its graph differs"
     elif quantized.record and quantized.config is not None and original.config is not None:

@@ -13,10 +13,12 @@ from typing import Any
 from quantkit.base import progress
 from quantkit.base.documents import read_json_object
 from quantkit.base.errors import InputError, brief
-from quantkit.checkpoint import sidecars
+from quantkit.checkpoint import lora, sidecars
+from quantkit.checkpoint.borrowing import adapted_folder
 from quantkit.checkpoint.container import Header, check_tensor_count, read_header
 from quantkit.checkpoint.format import GRAPH_TENSOR, QuantizationRecord, StoredQTensor, content_hash, read_manifest
-from quantkit.checkpoint.locate import Location, adapter_error, locate, with_borrowed
+from quantkit.checkpoint.locate import Location, locate, with_borrowed
+from quantkit.checkpoint.lora_config import ADAPTER_CONFIG, LoraConfig
 from quantkit.checkpoint.onnx_file import check_graph_bytes, is_onnx, read_onnx
 from quantkit.checkpoint.stored import FLOAT_DTYPES, NARROW_FLOAT_BITS, StoredTensor
 from quantkit.execution import Threads
@@ -122,9 +124,31 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: str | Path | Location, revision: str | None = None, config: str | Path | None = None
+    model: str | Path | Location,
+    revision: str | None = None,
+    config: str | Path | None = None,
+    adapter: str | Path | None = None,
 ) -> Checkpoint:
-    location = model if isinstance(model, Location) else locate(model, revision)
+    location = model if isinstance(model, Location) else locate(model, revision, adapter=adapter)
+    checkpoint = _open_base(location, config)
+    return checkpoint if location.adapter is None else _with_adapter(checkpoint, location.adapter.weights)
+
+
+def _with_adapter(base: Checkpoint, file: Path) -> Checkpoint:
+    if base.record or base.graph or base.foreign_quantization():
+        raise InputError(
+            f"{base.location.weights}: an adapter is merged into float weights from safetensors, which these are not. "
+            "Give the float base as the model, and the adapter with --adapter."
+        )
+    settings, folder = LoraConfig.read(file.with_name(ADAPTER_CONFIG)), base.location.folder
+    own = file.with_name("config.json")
+    config = read_json_object(own) if own.is_file() else base.config or {}
+    tensors, changes = lora.merge(base.stored, config, read_header(file).tensors, settings)
+    merged = replace(base, files=(*base.files, file, settings.file), tensors=dict(tensors), stored=tensors)
+    return merged.with_folder(folder and adapted_folder(file.parent, folder, changes))
+
+
+def _open_base(location: Location, config: str | Path | None) -> Checkpoint:
     path = location.weights
     checkpoint = _open_onnx(location) if is_onnx(path) else _with_recorded_config(_open_safetensors(location))
     if config is None:
@@ -146,7 +170,9 @@ def _open_safetensors(location: Location) -> Checkpoint:
     headers = _shard_headers(path) if path.suffix.lower() == ".json" else {path: read_header(path)}
     stored = {name: tensor for header in headers.values() for name, tensor in header.tensors.items()}
     if any(part in name for name in stored for part in ("lora_A", "lora_B", "lora_down", "lora_up")):
-        raise adapter_error(path)
+        raise InputError(
+            f"{path}: holds LoRA tensors, and is not an adapter as peft saves it, with {ADAPTER_CONFIG} beside it."
+        )
     manifests = [read_manifest(file, header) for file, header in headers.items()]
     record = manifests[0].record if manifests[0] else None
     if any((manifest and manifest.record) != record for manifest in manifests) or (

@@ -29,7 +29,7 @@ def _benchmark(
     """Benchmark"""
 
 
-@flags.with_groups(_benchmark, flags.against, flags.loading, flags.local_execution)
+@flags.with_groups(_benchmark, flags.against, flags.loading, flags.adapter, flags.local_execution)
 def command(
     model: Annotated[
         str | None, Argument(metavar="[MODEL]", help="A quantized model, or a float one to quantize first.")

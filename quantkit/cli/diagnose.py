@@ -19,7 +19,13 @@ _COLUMNS = ("layer", "scheme", "share", "weights", "inputs", "weight dB", "input
 
 
 @flags.with_groups(
-    data_flags.data, data_flags.data_format, flags.against, flags.loading, flags.local_execution, flags.large_models
+    data_flags.data,
+    data_flags.data_format,
+    flags.against,
+    flags.loading,
+    flags.adapter,
+    flags.local_execution,
+    flags.large_models,
 )
 def command(
     model: flags.QuantizedArgument = None,

@@ -13,15 +13,22 @@ from quantkit.cli import data_flags, flags, terminal
 EPILOG = """
 Metrics, by task:
   causal-lm             kl, kl_p99, top1_agreement, perplexity_ratio, perplexity
+  seq2seq-lm            kl, kl_p99, top1_agreement, perplexity_ratio, perplexity
   masked-lm             kl, kl_p99, top1_agreement
   token-classification  kl, kl_p99, top1_agreement
+  question-answering    kl, kl_p99, top1_agreement, answer_agreement
   text-classification   kl, kl_p99, top1_agreement, accuracy_delta, flips,
                         sqnr_db, spearman_delta, accuracy, spearman
   embeddings            cosine_distance, neighbour_overlap, sqnr_db,
                         spearman_delta, spearman
   image-classification  kl, kl_p99, top1_agreement, accuracy_delta, flips,
                         sqnr_db, spearman_delta, accuracy, spearman
+  zero-shot-image-classification
+                        kl, kl_p99, top1_agreement, accuracy_delta, flips,
+                        sqnr_db, spearman_delta, accuracy, spearman
   speech-ctc            kl, kl_p99, top1_agreement, transcript_agreement,
+                        wer_delta, wer
+  speech-seq2seq        kl, kl_p99, top1_agreement, transcript_agreement,
                         wer_delta, wer
   object-detection      relative_error, sqnr_db, cosine_distance,
                         detection_agreement
@@ -30,6 +37,8 @@ Metrics, by task:
   classification        kl, kl_p99, top1_agreement, accuracy_delta, flips,
                         sqnr_db, spearman_delta, accuracy, spearman
   any                   size_ratio, bytes, bits_per_weight
+
+A mixture of experts also has routing_change.
 
 Examples:
   quantkit eval my-model-int8
@@ -79,6 +88,7 @@ def _execution(
     data_flags.data_format,
     flags.against,
     flags.loading,
+    flags.adapter,
     flags.local_execution,
     flags.large_models,
     _execution,

@@ -48,6 +48,14 @@ def loading(
     """Model loading"""
 
 
+def adapter(
+    adapter: Annotated[
+        str | None, Option(metavar="PATH|ID", help="A LoRA adapter to merge into the float model.")
+    ] = None,
+) -> None:
+    """Model loading"""
+
+
 def against(
     against: Annotated[
         str | None, Option(metavar="FLOAT", help="The float model. By default, the one that was quantized.")

@@ -29,6 +29,7 @@ Examples:
     data_flags.data,
     data_flags.data_format,
     flags.loading,
+    flags.adapter,
     flags.local_execution,
     flags.large_models,
 )

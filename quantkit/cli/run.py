@@ -19,6 +19,7 @@ def _input(
     prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue, classify or embed.")] = None,
     file: Annotated[Path | None, Option("--input", metavar="FILE", help="A text, image, audio or .npz file.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send the text as a message, through the chat template.")] = False,
+    labels: Annotated[str | None, Option(metavar="NAMES", help="Classes for zero-shot: cat,dog or a file.")] = None,
 ) -> None:
     """Input"""
 
@@ -33,7 +34,7 @@ def _generation(
     """Generation"""
 
 
-@flags.with_groups(_input, _generation, flags.loading, flags.local_execution)
+@flags.with_groups(_input, _generation, flags.loading, flags.adapter, flags.local_execution)
 def command(model: flags.ModelArgument, as_json: flags.Json = False, **options: Any) -> None:
     """Run a float or quantized model on one input."""
     from quantkit.workflows.run import run

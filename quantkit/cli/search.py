@@ -39,6 +39,7 @@ def _budget(
     data_flags.data,
     data_flags.data_format,
     flags.loading,
+    flags.adapter,
     flags.local_execution,
     flags.large_models,
 )

@@ -20,12 +20,12 @@ from quantkit.data.options import DataOptions
 from quantkit.data.readers.columns import declined
 from quantkit.data.readers.labels import count_unlabelled, label_parser
 from quantkit.data.readers.text import open_binary
-from quantkit.data.samples import Inputs, Sample
+from quantkit.data.samples import DECODER_IDS, DECODER_MASK, Inputs, Sample
 from quantkit.data.stream import ReadLog
 
 _LABELS = ("labels", "label")
 _TOKENS = ("input_ids", "token_type_ids", "attention_mask")
-_RANKS = {"pixel_values": 4, "input_values": 2} | dict.fromkeys(_TOKENS, 2)
+_RANKS = {"pixel_values": 4, "input_values": 2, "input_features": 3} | dict.fromkeys(_TOKENS, 2)
 _IGNORED = -100  # transformers' label for a token that is not a target
 
 
@@ -149,7 +149,11 @@ def read_arrays(path: Path, traits: Traits, options: DataOptions, log: ReadLog) 
             row, where = dict(zip(arrays, values, strict=True)), f"{path}, row {number}"
             given = row.pop("label", None)
             kept = row.pop("attention_mask") != 0 if "attention_mask" in row and not traits.outputs else ...
+            target = row.pop(DECODER_IDS, None) if traits.decoding else None
+            target_mask = row.pop(DECODER_MASK, None) if traits.decoding else None
             inputs = {name: _input(value[kept], where, bool(traits.outputs)) for name, value in row.items()}
+            if target is not None:
+                inputs[DECODER_IDS] = _decoder_ids(target, target_mask, where)
             scored, label = None, None
             if "input_ids" in inputs and not traits.outputs:
                 _check_tokens(inputs, traits, where)
@@ -164,6 +168,12 @@ def read_arrays(path: Path, traits: Traits, options: DataOptions, log: ReadLog) 
                 *(part for name in sorted(inputs) for part in (name, inputs[name].shape, inputs[name])), scored
             )
             yield Sample(inputs, scored=scored, label=label, display=f"row {number}")
+
+
+def _decoder_ids(ids: np.ndarray, mask: np.ndarray | None, where: str) -> np.ndarray:
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or (mask is not None and mask.shape != ids.shape):
+        raise InputError(f"{where}: {DECODER_IDS} must be a row of integers, and {DECODER_MASK} as long.")
+    return (ids if mask is None else ids[mask != 0]).astype(np.int64)
 
 
 def _input(value: np.ndarray, where: str, keeps_integer_type: bool) -> np.ndarray:

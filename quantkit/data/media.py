@@ -15,6 +15,7 @@ from quantkit.architectures.traits import Traits
 from quantkit.base.errors import InputError
 from quantkit.data.options import DataOptions
 from quantkit.data.preprocess import audio, images
+from quantkit.data.preprocess.log_mel import LogMelProcessor
 from quantkit.data.readers.columns import Columns, declined
 from quantkit.data.readers.dataset_folders import open_dataset
 from quantkit.data.readers.folders import ListedFiles, list_folder
@@ -42,15 +43,22 @@ class Modality:
 
 
 def takes_media(traits: Traits) -> bool:
-    return not traits.takes_raw_tensors and traits.inputs[0] in ("pixel_values", "input_values")
+    return not traits.takes_raw_tensors and traits.inputs[0] in ("pixel_values", "input_values", "input_features")
 
 
 def modality_for(folder: Path, traits: Traits) -> Modality:
-    if traits.inputs[0] == "input_values":
-        return Modality("clip", audio.SUFFIXES, audio.read_audio, audio.AudioProcessor(folder), synthetic_clip, 8)
+    if traits.inputs[0] != "pixel_values":
+        processor = (audio.AudioProcessor if traits.inputs[0] == "input_values" else LogMelProcessor)(folder)
+        return Modality("clip", audio.SUFFIXES, audio.read_audio, processor, synthetic_clip, 8)
     return Modality(
         "image", images.SUFFIXES, images.read_image, images.load_image_processor(folder), synthetic_image, 32
     )
+
+
+def data_path(options: DataOptions) -> Path:
+    """The data's file or folder, or the folder's own table."""
+    path = Path(options.data)
+    return next((path / name for name in _METADATA if (path / name).is_file()), path)
 
 
 def open_media(folder: Path, traits: Traits, options: DataOptions, split: str) -> SampleStream:
@@ -59,8 +67,7 @@ def open_media(folder: Path, traits: Traits, options: DataOptions, split: str) -
         return _synthetic(modality, options, split)
     parse_label, label_names = label_parser(traits, options)
     label_names = () if traits.is_embedder else label_names
-    path = Path(options.data)
-    path = next((path / name for name in _METADATA if (path / name).is_file()), path)
+    path = data_path(options)
     records: Callable[[ReadLog], Iterator[Record]]
     by_class = traits.is_classifier and not declined(options.label_column)
     classes = Classes(traits, options) if by_class else None

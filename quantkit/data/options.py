@@ -36,6 +36,10 @@ class DataOptions:
         check_keys(function, given, DATA_KEYS)
         return cls(**given)
 
+    @property
+    def is_arrays(self) -> bool:
+        return self.data is not None and Path(self.data).suffix.lower() == ".npz"
+
     def __post_init__(self) -> None:
         check_count("--min-context", self.min_context, low=0)
         if self.limit is not None:

@@ -14,6 +14,7 @@ from quantkit.data.preprocess.tokenizer import load_tokenizer
 from quantkit.data.readers.text import read_whole
 from quantkit.data.registry import open_samples
 from quantkit.data.samples import Inputs
+from quantkit.data.zero_shot import TextInputs
 
 
 def prompt_tokens(folder: Path, text: str, chat: bool = False) -> list[int]:
@@ -38,6 +39,8 @@ def single_input(folder: Path, traits: Traits, prompt: str | None, file: Path | 
         raise InputError("Give one of --prompt TEXT and --input FILE.")
     if file is not None and (file.suffix.lower() == ".npz" or traits.takes_raw_tensors):
         return next(iter(open_samples(folder, traits, DataOptions(data=file)))).inputs
+    if traits.similarity and prompt is not None:
+        return TextInputs(folder, traits)(prompt)
     if traits.inputs[0] != "input_ids":
         if file is None:
             raise InputError(f"This model's task is {traits.task}, which takes no text. Give --input FILE.")
@@ -45,7 +48,7 @@ def single_input(folder: Path, traits: Traits, prompt: str | None, file: Path | 
         return modality.prepare(modality.read(file), file)
     text = read_whole(file) if file is not None else prompt or ""
     encoder = SentenceEncoder(folder, traits, DataOptions())
-    texts = text.strip().split("\t", 1) if traits.is_classifier else [text.strip()]
+    texts = text.strip().split("\t", 1) if traits.takes_pairs else [text.strip()]
     inputs, is_text, cut = encoder.encode(*texts)
     if not is_text.any():
         raise InputError("The input holds no text.")

@@ -9,6 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
+from quantkit.architectures.traits import DECODER_INPUTS
+
+DECODER_IDS, DECODER_MASK = DECODER_INPUTS
 Inputs = dict[str, np.ndarray]
 Label = int | tuple[int, ...] | float | str | None  # a class, several classes, a score or a transcript
 
@@ -22,6 +25,7 @@ class Sample:
     scored: np.ndarray | None = None  # for each token, whether it is a target; a causal model's first never is
     label: Label = None
     display: str = ""  # the text, or the file's path, for reports
+    classes: tuple[str, ...] = ()  # for zero-shot classification, the names of the classes that `label` counts in
 
 
 class Samples(Protocol):
@@ -41,15 +45,22 @@ def is_text(inputs: Inputs) -> bool:
     ids = inputs.get("input_ids")
     if ids is None or ids.ndim != 1 or "attention_mask" in inputs:
         return False
-    return all(array.shape == ids.shape and array.dtype.kind in "iu" for array in inputs.values())
+    return all(
+        array.shape == ids.shape and array.dtype.kind in "iu" for name, array in inputs.items() if name != DECODER_IDS
+    )
 
 
 def token_count(batch: Inputs) -> int:
-    return int(np.count_nonzero(batch["attention_mask"]) if "attention_mask" in batch else batch["input_ids"].size)
+    count = np.count_nonzero(batch["attention_mask"]) if "attention_mask" in batch else batch["input_ids"].size
+    return int(count + np.count_nonzero(batch.get("decoder_attention_mask", 0)))
 
 
 def collate(samples: Sequence[Inputs]) -> Inputs:
     """Stack samples into a batch. Token ids are right-padded and get a mask; other inputs must have equal shapes."""
+    if DECODER_IDS in samples[0] and DECODER_MASK not in samples[0]:
+        sources = collate([{name: sample[name] for name in sample if name != DECODER_IDS} for sample in samples])
+        targets = collate([{"input_ids": sample[DECODER_IDS]} for sample in samples])
+        return sources | {DECODER_IDS: targets["input_ids"], DECODER_MASK: targets["attention_mask"]}
     if not is_text(samples[0]):
         return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
     lengths = np.array([len(sample["input_ids"]) for sample in samples])

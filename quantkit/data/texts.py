@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from quantkit.architectures.traits import Traits
 from quantkit.base import progress
-from quantkit.base.errors import brief
+from quantkit.base.errors import InputError, brief
 from quantkit.data.options import DataOptions
 from quantkit.data.preprocess.chat import ChatTemplate, encode_segments
 from quantkit.data.preprocess.chat_templates import chat_templates
@@ -27,7 +28,7 @@ from quantkit.data.readers.labels import Classes, count_unlabelled, label_parser
 from quantkit.data.readers.records import ColumnLayout, Record, as_text
 from quantkit.data.readers.tables import Table, is_table, open_table
 from quantkit.data.readers.text import read_chunks, read_lines, read_whole
-from quantkit.data.samples import Sample
+from quantkit.data.samples import DECODER_IDS, Sample
 from quantkit.data.stream import ReadLog, SampleStream
 
 _BUILTIN = Path(__file__).with_name("builtin")
@@ -188,8 +189,9 @@ def open_rows(folder: Path, traits: Traits, options: DataOptions, split: str) ->
 
     def read(log: ReadLog) -> Generator[Sample, None, None]:
         for record in records(log):
-            is_file = isinstance(record.main, Path)
-            text = read_whole(record.main, options.encoding) if is_file else as_text(record.main, record.where)
+            text = _text_of(record, options)
+            if record.pair is None and traits.task == "question-answering":
+                raise InputError(f"{record.where}: a question needs its context. Name that column with --pair-column.")
             pair = None if record.pair is None else as_text(record.pair, record.where)
             label = parse_label(record.label, record.where) if labelled else None
             if sample := encoder.sample(text, pair, label, log):
@@ -200,11 +202,48 @@ def open_rows(folder: Path, traits: Traits, options: DataOptions, split: str) ->
     return SampleStream(read, options, "row", count, {"window": encoder.window})
 
 
+def open_sources_and_targets(folder: Path, traits: Traits, options: DataOptions, split: str) -> SampleStream:
+    """An encoder-decoder's samples, one for each row. A row with no target has no `decoder_input_ids` yet."""
+    encoder, decoding = SentenceEncoder(folder, traits, options), traits.decoding
+    assert decoding is not None
+    records: Callable[[ReadLog], Iterator[Record]]
+    count: int | None
+    if options.data is None:
+        paragraphs = [Record(split, line) for line in read_lines(_BUILTIN / f"{split}.txt") if len(line) > 200]
+        records, count = lambda log: iter(paragraphs), len(paragraphs)
+    elif table := _find_table(path := Path(options.data), options, split):
+        records, count = Columns(table, options, split != "calibration").sources_and_targets().records, table.estimate
+    else:
+        listing = list_folder(path, _SUFFIXES, None, options.limit)
+        records, count = listing.records, len(listing.files)
+
+    def read(log: ReadLog) -> Generator[Sample, None, None]:
+        for record in records(log):
+            if (sample := encoder.sample(_text_of(record, options), None, None, log)) is None:
+                continue
+            if names.is_empty(record.pair):
+                log.count("rows_without_target")
+                yield sample
+                continue
+            target, _, is_cut = encoder.encode(as_text(record.pair, record.where).strip())
+            ids = np.append(decoding.start_token, target["input_ids"])[: decoding.max_tokens]
+            log.truncated += is_cut and len(sample.inputs["input_ids"]) < encoder.window
+            log.update_hash(ids)
+            yield replace(sample, inputs=sample.inputs | {DECODER_IDS: ids})
+
+    return SampleStream(read, options, "row", count, {"window": encoder.window})
+
+
+def _text_of(record: Record, options: DataOptions) -> str:
+    is_file = isinstance(record.main, Path)
+    return read_whole(record.main, options.encoding) if is_file else as_text(record.main, record.where)
+
+
 def _builtin_rows(split: str, traits: Traits) -> list[Record]:
-    """The built-in rows: sentence pairs for rerankers and NLI models, and sentences and paragraphs for the rest."""
+    """The built-in rows: sentence pairs for models that take them, and sentences and paragraphs for the rest."""
     pairs = [line.split("\t") for line in read_lines(_BUILTIN / f"{split}.tsv")][1:]
     entailment = any("entail" in names.normalize(label) for label in traits.labels)
-    if traits.is_classifier and (len(traits.labels) == 1 or entailment):
+    if traits.task == "question-answering" or (traits.is_classifier and (len(traits.labels) == 1 or entailment)):
         return [Record(split, text, pair) for text, pair in pairs]
     paragraphs = [line for line in read_lines(_BUILTIN / f"{split}.txt") if len(line) > 200]
     return [Record(split, text) for text in [*(text for pair in pairs for text in pair), *paragraphs]]

@@ -16,6 +16,7 @@ from quantkit.backends import Backend, Tensor, get_backend
 from quantkit.base import progress
 from quantkit.base.errors import InputError, check_count
 from quantkit.data import Sample
+from quantkit.data.samples import DECODER_IDS, is_text
 from quantkit.evaluation.accumulators import Accumulators, Count
 from quantkit.evaluation.routing import routing_change
 from quantkit.evaluation.runners import Runner
@@ -32,7 +33,8 @@ BatchGroup = list[list[Sample]]  # batches that run together, so that streamed w
 
 def sample_size(sample: Sample) -> int:
     """The number of tokens in a sample, or of values in its first input."""
-    return sum(next(iter(inputs.values())).size for inputs in (sample.inputs, sample.second) if inputs)
+    firsts = sum(next(iter(inputs.values())).size for inputs in (sample.inputs, sample.second) if inputs)
+    return firsts + (sample.inputs[DECODER_IDS].size if DECODER_IDS in sample.inputs and is_text(sample.inputs) else 0)
 
 
 def batched(

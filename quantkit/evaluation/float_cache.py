@@ -112,7 +112,7 @@ def _checksum(key: str, body: bytes) -> bytes:
 
 
 @dataclass(eq=False)
-class CachedRunner:
+class CachedRunner(Runner):
     """A runner that reads its outputs from the cache if it can. `model` is a hash of the model's weights and config."""
 
     runner: Runner
@@ -139,6 +139,9 @@ class CachedRunner:
 
     def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
         return self.runner.logits(ops, hidden)
+
+    def generate(self, ops: Backend, inputs: Inputs) -> list[np.ndarray]:
+        return self.runner.generate(ops, inputs)
 
     def release(self) -> None:
         self.runner.release()

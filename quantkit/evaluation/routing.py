@@ -24,7 +24,7 @@ def has_experts(network: nn.Module) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class RoutingRunner:
+class RoutingRunner(Runner):
     """Gives each output in a pair with the experts that were chosen, as int16 [tokens, layers, top_k]."""
 
     runner: Runner

@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from quantkit.architectures import Architecture
+from quantkit.architectures.generation import greedy_outputs
 from quantkit.architectures.tracing import interpreter
 from quantkit.backends import Backend, Tensor, cuda
 from quantkit.base.errors import InputError, check_choice, warn
@@ -26,12 +29,16 @@ class Runner(Protocol):
     def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
         """Apply the model's head to rows of an output. A model with no head returns them unchanged."""
 
+    def generate(self, ops: Backend, inputs: Inputs) -> list[np.ndarray]:
+        """A built-in encoder-decoder's own output for each input of a batch."""
+        raise InputError("This model cannot generate here. Measure it in quantkit's own format.")
+
     def release(self) -> None:
         """Free the weights that were loaded for the last outputs, if they are not meant to stay in memory."""
 
 
 @dataclass(frozen=True, eq=False)
-class NetworkRunner:
+class NetworkRunner(Runner):
     """Runs a model on quantkit's engine. If `streamed`, all batches pass through a block before the next loads."""
 
     network: Architecture
@@ -55,6 +62,9 @@ class NetworkRunner:
     def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
         return hidden if self.network.head is None else self.network.head.forward(ops, hidden)
 
+    def generate(self, ops: Backend, inputs: Inputs) -> list[np.ndarray]:
+        return greedy_outputs(self.network, ops, inputs)
+
     def release(self) -> None:
         if self.streamed:
             self.network.release()
@@ -62,7 +72,7 @@ class NetworkRunner:
 
 
 @dataclass(frozen=True, eq=False)
-class _ReducedPrecisionRunner:
+class _ReducedPrecisionRunner(Runner):
     """Runs on a separate backend instance, so that the quantized model's float layers still run in float32."""
 
     inner: Runner
@@ -73,6 +83,9 @@ class _ReducedPrecisionRunner:
 
     def logits(self, ops: Backend, hidden: Tensor) -> Tensor:
         return self.inner.logits(cuda.at_precision(self.precision), hidden)
+
+    def generate(self, ops: Backend, inputs: Inputs) -> list[np.ndarray]:
+        return self.inner.generate(cuda.at_precision(self.precision), inputs)
 
     def release(self) -> None:
         self.inner.release()

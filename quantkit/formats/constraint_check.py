@@ -10,6 +10,7 @@ from quantkit.algorithms.registry import initial_plan
 from quantkit.architectures.build import LoadedModel
 from quantkit.base.errors import InputError
 from quantkit.base.shell import command_line, flag_words, path_word, unused_name
+from quantkit.checkpoint.origin import recorded_adapter
 from quantkit.formats.constraints import Choice, FormatConstraints
 from quantkit.quant.number_formats import INT4
 from quantkit.quant.recipe import resolve_recipe
@@ -91,6 +92,7 @@ def _advice(loaded: LoadedModel, constraints: FormatConstraints, choices: list[C
         "revision": source.revision,
         "config": location.folder if notes.get("borrowed_config") else None,
         "architecture": architecture if isinstance(architecture, str) else None,
+        "adapter": (recorded_adapter(checkpoint) or [None])[0],
     }
     preset: str | None = None
     data: dict[str, Any] | None = {}

@@ -192,6 +192,7 @@ class OnnxConstraints(FormatConstraints):
         "embeddings",
         "text-classification",
         "token-classification",
+        "question-answering",
         "masked-lm",
         "image-classification",
         "tensors",
@@ -199,6 +200,8 @@ class OnnxConstraints(FormatConstraints):
 
     def model_obstacle(self, loaded: LoadedModel) -> str | None:
         is_imported = loaded.architecture is not None and loaded.checkpoint.graph is not None
+        if loaded.architecture and loaded.model_type and loaded.model_type.traced_for_onnx:
+            return f"onnx holds {loaded.model_type.family} only as a traced graph, which `quantize --target onnx` makes"
         return None if is_imported else super().model_obstacle(loaded)
 
     def _scheme_obstacle(self, tensor: TensorInfo, scheme: Scheme, plan: InputPlan) -> str | None:

@@ -81,9 +81,10 @@ class Tracer:
         return self.add_node(op, [output_shape], arguments)[0]
 
     def _sequences(self, sequences: Sequences) -> Value:
-        if sequences.offsets is not self._inputs.get("sequences.offsets"):
+        name = next((name for name, value in self._inputs.items() if value is sequences.offsets), "")
+        if not name.endswith("sequences.offsets"):
             raise UntraceableError("This model makes its sequences as it runs. Make them in its `prepare`.")
-        return self._inputs["sequences"]
+        return self._inputs[name.removesuffix(".offsets")]
 
     def upload(self, array: np.ndarray) -> Value:
         array = np.asarray(array)

@@ -55,7 +55,7 @@ class TransformerLayer(SequenceModule):
         self,
         attention: MultiHeadAttention,
         attention_norm: LayerNorm,
-        up: Linear,
+        up: Linear | Fused,
         down: Linear,
         mlp_norm: LayerNorm,
         activation: str = "gelu",

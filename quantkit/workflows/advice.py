@@ -74,7 +74,8 @@ def suggestions(
     if callable(architecture := loading.architecture or quantized.record.notes.get("architecture")):
         architecture = f"{architecture.__module__}:{getattr(architecture, '__name__', '')}"
     borrowed = loading.config or (location.folder if quantized.record.notes.get("borrowed_config") else None)
-    load_flags = {"revision": location.revision, "config": borrowed, "architecture": architecture}
+    load_flags: dict[str, Any] = {"revision": location.revision, "config": borrowed, "architecture": architecture}
+    load_flags["adapter"] = location.adapter and (location.adapter.hub_id or location.adapter.weights)
     own_data = given_options(replace(options, limit=None, min_context=0)) if options.data is not None else {}
     recorded = recorded_options(quantized)
     data = own_data if recorded is None else recorded

@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from quantkit import nn
+from quantkit.architectures import Traits
 from quantkit.architectures.generation import decode
 from quantkit.architectures.model import Model
 from quantkit.backends import Backend, get_backend
@@ -49,6 +50,7 @@ def bench(
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | None = None,
+    adapter: str | Path | None = None,
     backend: str = "auto",
     threads: int | None = None,
     batch_size: int | None = None,
@@ -69,9 +71,10 @@ def bench(
         ("--repeats", repeats),
     ):
         check_count(flag, 1 if count is None else count, high=2**20)
-    model, loading = find_quantized_model(model), LoadOptions(revision, config, architecture)
+    model, loading = find_quantized_model(model), LoadOptions(revision, config, architecture, adapter)
     with atomic.temporary_folder() as scratch:
-        checkpoint = loading.open(model) if against is None and not is_gguf(user_path(model)) else None
+        is_alone = against is None and not is_gguf(user_path(model))
+        checkpoint = replace(loading, adapter=None).open(model) if is_alone else None
         if checkpoint and checkpoint.record is None and not checkpoint.foreign_quantization():
             samples: dict[str, Any] = {"data": data} if data and (checkpoint.graph or loading.torch_builder()) else {}
             name = scratch / checkpoint.location.name
@@ -127,7 +130,7 @@ def _workloads(
     def random_ids(rows: int, length: int) -> dict[str, np.ndarray]:
         return {"input_ids": np.random.default_rng(0).integers(traits.vocabulary or 1, size=(rows, length))}
 
-    generates = "generation" in traits.capabilities
+    generates = traits.is_causal_lm
     if generates and pair.runner:  # an ONNX file is run with no KV cache, for every token's logits
         batch, tokens = batch or 1, tokens or min(512, max_tokens)
         return [
@@ -148,13 +151,24 @@ def _workloads(
         ]
     if traits.takes_text:
         batch, tokens = batch or 8, tokens or min(128, max_tokens)
+        inputs = random_ids(batch, tokens)
+        inputs["input_ids"][:, -1] = (*traits.eos_tokens, 0)[0]  # which BART's classifier reads
         return [
-            Workload(f"batch of {batch}, {tokens} tokens", "texts", batch, partial(_forward, random_ids(batch, tokens)))
+            Workload(f"batch of {batch}, {tokens} tokens", "texts", batch, partial(_forward, inputs)),
+            *_decoding(traits, inputs, new),
         ]
     batch = batch or (1 if traits.is_speech_recognizer else min(traits.max_batch or 8, 8))
     first = next(iter(open_samples(pair.folder, traits, with_recorded_data(pair, DataOptions(data)))))
     inputs = {name: array for name, array in collate([first.inputs] * batch).items() if name in traits.inputs}
-    return [Workload(f"batch of {batch}", "inputs", batch, partial(_forward, inputs))]
+    return [Workload(f"batch of {batch}", "inputs", batch, partial(_forward, inputs)), *_decoding(traits, inputs, new)]
+
+
+def _decoding(traits: Traits, inputs: dict[str, np.ndarray], new: int) -> list[Workload]:
+    """An encoder-decoder's generation, after it has read `inputs`."""
+    if traits.decoding is None:
+        return []
+    new, batch = min(new, (traits.decoding.max_tokens or 2**31) - 1), len(inputs[traits.inputs[0]])
+    return [Workload(f"decode, {new} tokens", "tokens", batch * new, partial(decoding_seconds, inputs, new))]
 
 
 def _forward(inputs: dict[str, np.ndarray], model: Model | OnnxRunner) -> float:

@@ -24,6 +24,7 @@ from quantkit.checkpoint.format import GRAPH_TENSOR
 from quantkit.checkpoint.writer import OutputTensor
 from quantkit.data import DataOptions, decoding_within, open_samples
 from quantkit.evaluation.memory import memory_limit, packed_bytes
+from quantkit.evaluation.own_outputs import with_own_outputs
 from quantkit.execution import Inline
 from quantkit.quant.settings import Settings
 from quantkit.workflows.options import ExecutionOptions
@@ -32,13 +33,15 @@ from quantkit.workflows.options import ExecutionOptions
 BATCHES_FOR_HESSIANS = 16  # GPTQ
 _BATCHES_FOR_HISTOGRAMS = 16  # static activation ranges
 _BATCHES_FOR_CHANNEL_STATISTICS = 4  # SmoothQuant
-_SENSITIVITY_BATCHES = {"input_ids": 0.5, "input_values": 0.15}  # by the model's first input
+_SENSITIVITY_BATCHES = {"input_ids": 0.5, "input_values": 0.15, "input_features": 0.5}  # by the model's first input
 _SENSITIVITY_TOKENS = 128
 _SAMPLE_NAMES = {
     "causal-lm": "window",
     "image-classification": "image",
     "object-detection": "image",
+    "zero-shot-image-classification": "image",
     "speech-ctc": "clip",
+    "speech-seq2seq": "clip",
 }
 
 
@@ -59,7 +62,10 @@ def read_samples(
     samples = open_samples(loaded.folder, loaded.network.traits, options, calibration=calibration)
     with decoding_within(context.memory):
         wanted = batch_count if options.limit is None else None
-        stored = sample_store.store_samples(samples, context.folder, wanted, loaded.network.traits.max_batch)
+        if wanted and loaded.network.traits.decoding:  # each sample may take a generation, so fewer are drawn from
+            wanted *= 2 / sample_store.OVERSAMPLING
+        complete = with_own_outputs(samples, loaded.network, context.backend, context.memory)
+        stored = sample_store.store_samples(complete, context.folder, wanted, loaded.network.traits.max_batch)
     if options.data is None and samples.describe().get("smoke_test"):
         warn("No --data was given, and the built-in images and sounds are synthetic. Accuracy may suffer on real ones.")
     elif options.data is None:

@@ -77,6 +77,7 @@ def diagnose(
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
+    adapter: str | Path | None = None,
     backend: str | Backend = "auto",
     threads: int | None = None,
     max_memory: str | int | None = None,
@@ -88,7 +89,7 @@ def diagnose(
     `data` and the other data flags are keywords too.
     """
     options, model = DataOptions.from_keywords("diagnose", data_options), find_quantized_model(model)
-    loading = LoadOptions(revision, config, architecture)
+    loading = LoadOptions(revision, config, architecture, adapter)
     execution = ExecutionOptions(backend, threads, max_memory, cluster)
     with collecting_warnings() as warnings, contextlib.ExitStack() as stack:
         pair = open_pair(model, against, loading, threads)

@@ -30,6 +30,7 @@ from quantkit.evaluation.float_cache import CachedRunner
 from quantkit.evaluation.gate import bound_warnings
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.memory import MemoryPlan, memory_limit, plan_memory, required_bytes
+from quantkit.evaluation.own_outputs import with_own_outputs
 from quantkit.evaluation.result import figure_names
 from quantkit.evaluation.routing import ROUTING_METRICS, RoutingRunner, has_experts
 from quantkit.evaluation.runners import NetworkRunner, at_precision
@@ -60,6 +61,7 @@ def evaluate(
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
+    adapter: str | Path | None = None,
     backend: str | Backend = "auto",
     threads: int | None = None,
     batch_size: int | None = None,
@@ -86,7 +88,7 @@ def evaluate(
         decoding_within(memory_limit(max_memory)),
         connect_cluster(execution) as execution,
     ):
-        pair = open_pair(model, against, LoadOptions(revision, config, architecture), threads, options)
+        pair = open_pair(model, against, LoadOptions(revision, config, architecture, adapter), threads, options)
         options = with_recorded_data(pair, options)
         files.check_not_inputs(paths, [baseline, options.data, options.labels, *_model_files(pair)])
         if pair.original.architecture or task is not None:  # a named task is refused for a model that cannot be run
@@ -145,6 +147,9 @@ def measure(
         progress.note("No --data was given, so the built-in sample is used. Your own data tells you more.")
     networks = [original, *([pair.quantized_network] if pair.quantized_network else [])]
     ops = get_backend(execution.backend, execution.threads, required_bytes(networks, execution.batch_size, "cuda"))
+    samples = with_own_outputs(
+        samples, original, ops, None if execution.max_memory is None else memory_limit(execution.max_memory)
+    )
     batches = batched(samples, execution.batch_size, ops.device, original.traits.max_batch)
     leading, on_cpu = list(islice(batches, _DRIFT_BATCHES)), ops.device == "cpu"
     plan = plan_memory(networks, execution.max_memory, execution.batch_size, leading[0]) if on_cpu else MemoryPlan()

@@ -130,7 +130,9 @@ class Planner:
         )
         # The built-in data is part of the code, so its description adds nothing.
         report_key = _digest(model_key, run.name, data if run.data.data else _options_key(run.data))
-        revision = loaded.checkpoint.location.revision or run.loading.revision
+        location = loaded.checkpoint.location
+        named = location.adapter if location.adapter and run.loading.adapter is None else location
+        revision = named.revision or run.loading.revision
         pinned = replace(run, loading=replace(run.loading, revision=revision))
         plan = RunPlan(pinned, self.output / run.slug, model_key, report_key, baseline)
         inputs = [run.baseline, run.data.data, run.data.labels, run.calibrate.data, *loaded.checkpoint.files]
@@ -140,11 +142,14 @@ class Planner:
         return plan
 
     def _open(self, run: JobRun) -> tuple[LoadedModel, str]:
-        key = (run.model, run.loading)
+        key = (run.model, run.loading, for_onnx := run.recipe.target == "onnx")
         if key not in self._opened:
-            loaded = run.loading.load_float(run.model, run.calibrate if run.calibrate.data else run.data)
+            loaded = run.loading.load_float(
+                run.model, run.calibrate if run.calibrate.data else run.data, for_onnx=for_onnx
+            )
             checkpoint, location = loaded.checkpoint, loaded.checkpoint.location
-            weights = location.revision if location.hub_id else checkpoint.content_hash(resolve_threads(self.threads))
+            is_pinned = location.hub_id and location.adapter is None
+            weights = location.revision if is_pinned else checkpoint.content_hash(resolve_threads(self.threads))
             checksums = {name: sidecars.checksum(loaded.folder / name) for name in sidecars.sidecars(location.folder)}
             graph = [xxhash.xxh3_128_hexdigest(checkpoint.graph)] if checkpoint.graph else []
             self._opened = {key: (loaded, _digest(weights, checksums, run.loading.architecture, *graph))}

@@ -26,7 +26,7 @@ from quantkit.workflows.options import LoadOptions
 TomlTable = dict[str, Any]
 
 _VARIANT_KEYS = ("name", "preset", "recipe", "require", "baseline", "tolerance")
-_MODEL_KEYS = ("model", "revision", "config", "architecture")
+_MODEL_KEYS = ("model", "revision", "config", "architecture", "adapter")
 _KEYS = (*_MODEL_KEYS, *_VARIANT_KEYS, *DATA_KEYS, "presets", "variants", "calibrate")
 _COUNT_KEYS = ("limit", "window", "min_context")
 _MAX_ERRORS_SHOWN = 10
@@ -113,7 +113,10 @@ def _runs(file: Path, recipes: set[Path]) -> Iterator[JobRun]:
         "file": file,
         "model": _path_or_hub_id(folder, job, "model"),
         "loading": LoadOptions(
-            _text(job, "revision"), _path_or_hub_id(folder, job, "config"), _architecture(folder, job)
+            _text(job, "revision"),
+            _path_or_hub_id(folder, job, "config"),
+            _architecture(folder, job),
+            _path_or_hub_id(folder, job, "adapter"),
         ),
         "calibrate": _data_options(folder, _table(job.get("calibrate", {}), DATA_KEYS, "[calibrate]")),
         "data": _data_options(folder, job),

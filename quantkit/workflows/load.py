@@ -24,13 +24,14 @@ def load(
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
+    adapter: str | Path | None = None,
     data: Any = None,
 ) -> Model:
     """Load a float or quantized model, ready to call. A quantized model's checksums are verified first.
 
     A float model whose `architecture` is a torch module is traced on `data`.
     """
-    loaded = open_model(model, LoadOptions(revision, config, architecture), DataOptions(data))
+    loaded = open_model(model, LoadOptions(revision, config, architecture, adapter), DataOptions(data))
     return runnable_model(loaded, backend, threads)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.architectures import Architecture, model
-from quantkit.architectures.generation import Sampling, decode
+from quantkit.architectures.generation import Sampling, decode, default_new_tokens
 from quantkit.backends import Backend
 from quantkit.base.errors import InputError, brief, check_count, warn
 from quantkit.data import DataOptions, Inputs, Sample, collate, prompt_tokens
@@ -20,11 +20,12 @@ from quantkit.data.media import modality_for, takes_media
 from quantkit.data.preprocess.sentences import SentenceEncoder
 from quantkit.data.preprocess.tokenizer import load_tokenizer
 from quantkit.data.samples import is_text
+from quantkit.data.zero_shot import TextInputs, class_names
 from quantkit.evaluation.comparison import batched, sample_size
 from quantkit.evaluation.result import json_ready
 from quantkit.evaluation.tasks import task_for
+from quantkit.evaluation.tasks.zero_shot import ZeroShot
 
-_DEFAULT_NEW_TOKENS = 128
 _SORTED_TOGETHER = 1024  # texts are batched by length within runs of this many; media only as they come
 
 
@@ -37,21 +38,36 @@ class Model(model.Model):
 
     def encode(self, inputs: Any, batch_size: int | None = None) -> np.ndarray:
         """The embedding of each text or image, as [count, width]. One input alone gives one vector."""
-        if not self.network.traits.is_embedder:
+        if not (self.network.traits.is_embedder or self.network.traits.similarity):
             raise InputError(f"`encode` is for embedding models, and this model's task is {self.task}. Use `predict`.")
         items, is_single = self._items(inputs)
         rows = [output for _, output in self._outputs(items, batch_size)]
         return rows[0] if is_single else np.stack(rows) if rows else np.zeros((0, 0), np.float32)
 
-    def predict(self, inputs: Any, batch_size: int | None = None) -> Any:
-        """For each input, what `quantkit run --json` gives for it, in a list. One input alone gives one result."""
+    def predict(self, inputs: Any, batch_size: int | None = None, *, labels: Any = None) -> Any:
+        """For each input, what `quantkit run --json` gives for it, in a list. One input alone gives one result.
+
+        `labels` are the classes for zero-shot classification.
+        """
         items, is_single = self._items(inputs)
-        if "generation" in self.network.traits.capabilities:
+        if labels is not None:
+            results = self._zero_shot(items, batch_size, labels)
+        elif "generation" in self.network.traits.capabilities:
             results = [self._continued(text) for text in items]
         else:
             task = task_for(self.network.traits, self._folder)
             results = [json_ready(task.predict(*pair)) for pair in self._outputs(items, batch_size)]
         return results[0] if is_single else results
+
+    def _zero_shot(self, items: list[Any], batch_size: int | None, labels: Any) -> list[Any]:
+        traits = self.network.traits
+        if traits.similarity is None:
+            raise InputError(f"Labels are for zero-shot classification, and this model's task is {self.task}.")
+        classes, texts = class_names(labels), TextInputs(self._folder, traits)
+        embedded = np.stack([row for _, row in self._outputs(list(map(texts.of_class, classes)), batch_size)])
+        task, logits = ZeroShot(traits, self._folder).classifier(classes), traits.similarity.logits
+        images = self._outputs([Path(item) if isinstance(item, str) else item for item in items], batch_size)
+        return [json_ready(task.predict(inputs, logits(row[None], embedded)[0])) for inputs, row in images]
 
     @property
     def _folder(self) -> Path:
@@ -88,8 +104,11 @@ class Model(model.Model):
         traits = self.network.traits
         if takes_media(traits):
             modality = modality_for(self._folder, traits)
+            texts = TextInputs(self._folder, traits) if traits.similarity else None
 
             def from_media(item: Any) -> Inputs:
+                if texts and isinstance(item, str):
+                    return texts(item)
                 if is_image(item) and modality.unit == "image":
                     return modality.prepare(item, "An image")
                 if not isinstance(item, str | os.PathLike):
@@ -146,9 +165,13 @@ class Model(model.Model):
         return [dict(zip(result, part, strict=True)) if isinstance(result, dict) else part[0] for part in parts]
 
     def _continued(self, text: Any) -> dict[str, Any]:
-        if not isinstance(text, str):
+        if self.network.traits.decoding:
+            inputs = text if isinstance(text, dict) else self._prepare(text)
+        elif isinstance(text, str):
+            inputs = {"input_ids": np.array(prompt_tokens(self._folder, text))}
+        else:
             raise InputError(f"Each input must be a text to continue, not {brief(text)}.")
-        return continue_text(self._folder, self, prompt_tokens(self._folder, text), None, Sampling(), lambda text: None)
+        return continue_text(self._folder, self, inputs, None, Sampling(), lambda text: None)
 
 
 def _shapes(sample: Sample) -> tuple[tuple[int, ...], ...]:
@@ -158,23 +181,29 @@ def _shapes(sample: Sample) -> tuple[tuple[int, ...], ...]:
 def continue_text(
     folder: Path,
     runnable: Model,
-    prompt: list[int],
+    inputs: Inputs,
     count: int | None,
     sampling: Sampling,
     on_text: Callable[[str], None],
 ) -> dict[str, Any]:
     traits, tokenizer = runnable.network.traits, load_tokenizer(folder)
+    prompt = [] if traits.decoding else inputs["input_ids"].tolist()
     if count is None:
-        count = max(min(_DEFAULT_NEW_TOKENS, (traits.max_tokens or 2**31) - len(prompt) + 1), 1)
+        count = default_new_tokens(traits, len(prompt) or 1)
     check_count("--max-new-tokens", count, low=0, high=2**20)
     # Some tokenizers drop a text's first space, so the new ids are decoded after the prompt's last ones.
     context = prompt[-4:]
-    skipped, new, streamed = len(tokenizer.decode(context)), [], ""
-    for ids in decode(runnable.network, runnable.backend, {"input_ids": np.array([prompt])}, count, True, sampling):
+    skipped, new, streamed = len(tokenizer.decode(context)), list[int](), ""
+
+    def new_text() -> str:
+        text = tokenizer.decode(context + new)[skipped:]
+        return text.lstrip() if traits.decoding else text
+
+    for ids in decode(runnable.network, runnable.backend, collate([inputs]), count, True, sampling):
         new.append(int(ids[0]))
-        whole = tokenizer.decode(context + new)[skipped:].rstrip("\N{REPLACEMENT CHARACTER}")  # an incomplete character
+        whole = new_text().rstrip("\N{REPLACEMENT CHARACTER}")  # an incomplete character
         on_text(whole[len(streamed) :])
         streamed = max(streamed, whole, key=len)
-    text = tokenizer.decode(context + new)[skipped:]
+    text = new_text()
     on_text(text[len(streamed) :])
-    return {"text": text, "tokens": new, "prompt_tokens": len(prompt)}
+    return {"text": text, "tokens": new, "prompt_tokens": len(inputs.get("input_ids", ()))}

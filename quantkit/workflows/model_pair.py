@@ -14,6 +14,7 @@ from quantkit.base import progress
 from quantkit.base.errors import InputError, warn
 from quantkit.base.words import counted
 from quantkit.checkpoint import Checkpoint, open_checkpoint
+from quantkit.checkpoint.onnx_file import is_onnx
 from quantkit.checkpoint.origin import check_origin, find_float
 from quantkit.data import DataOptions
 from quantkit.evaluation.runners import Runner
@@ -47,7 +48,7 @@ def open_pair(
 ) -> ModelPair:
     """Open and verify both models. The revision applies to `against` if that is given, and otherwise to `model`.
 
-    `data` serves to trace the float model of another tool's file.
+    The adapter applies to the float model. `data` serves to trace the float model of another tool's file.
     """
     model, threads = find_quantized_model(model), resolve_threads(threads)
     if file := foreign_file(model):
@@ -60,7 +61,10 @@ def open_pair(
         raise InputError(
             f"{location.weights}: not quantized. Run `quantkit quantize` on it, and name what that writes."
         )
-    original = find_float(quantized) if against is None else open_checkpoint(against, loading.revision)
+    if against is None:
+        original = find_float(quantized, loading.adapter)
+    else:
+        original = open_checkpoint(against, loading.revision, adapter=loading.adapter)
     original.require_float()
     quantized.verify(threads)
     if loading.config is None:
@@ -100,7 +104,7 @@ def _foreign_pair(
     where = model if isinstance(model, Path) else model.location.weights
     if against is None:
         raise InputError(f"{where}: this format does not record its float model. Name that with --against.")
-    original = loading.load_float(against, data)
+    original = loading.load_float(against, data, for_onnx=is_onnx(where))
     checkpoint = original.checkpoint
     foreign = open_foreign(model, original, loading.architecture, threads)
     content_hash = checkpoint.content_hash(threads)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from quantkit.architectures.build import LoadedModel, build
+from quantkit.architectures.build import LoadedModel, build, unknown_model
 from quantkit.architectures.custom import builds_torch_module, import_named
 from quantkit.architectures.registry import Factory
 from quantkit.backends import Backend
@@ -29,9 +29,10 @@ class LoadOptions:
     revision: str | None = None
     config: str | Path | None = None
     architecture: str | Factory | None = None
+    adapter: str | Path | None = None
 
     def open(self, model: str | Path) -> Checkpoint:
-        return open_checkpoint(model, self.revision, self.config)
+        return open_checkpoint(model, self.revision, self.config, self.adapter)
 
     def load_float(
         self,
@@ -39,11 +40,23 @@ class LoadOptions:
         data: DataOptions | None = None,
         trace: bool = True,
         max_memory: str | int | None = None,
+        for_onnx: bool = False,
     ) -> LoadedModel:
         """Open a checkpoint and build its model. A quantized checkpoint is refused."""
         checkpoint = self.open(model)
         checkpoint.require_float()
-        return self.build(checkpoint, data, trace, max_memory)
+        loaded = self.build(checkpoint, data, trace, max_memory)
+        if self.architecture is not None or loaded.architecture is None or loaded.model_type is None:
+            return loaded
+        if for_onnx and loaded.model_type.traced_for_onnx:
+            why = f"the ONNX export takes {loaded.model_type.family} only as transformers traces it"
+        elif trace and loaded.architecture.traits.similarity and data and data.is_arrays:
+            why = f"{loaded.model_type.family} takes an .npz file only as transformers traces it"
+        else:
+            return loaded
+        from quantkit.workflows.tracing import trace_library_model
+
+        return trace_library_model(unknown_model(checkpoint, why), data, max_memory)
 
     def build(
         self,

@@ -20,7 +20,7 @@ from quantkit.checkpoint import Checkpoint, sidecars
 from quantkit.checkpoint.container import read_header
 from quantkit.checkpoint.format import CHECKSUM_KEY, GRAPH_TENSOR, MANIFEST_KEY, QuantizationRecord
 from quantkit.checkpoint.locate import QUANTIZED_STEM
-from quantkit.checkpoint.origin import origin_of
+from quantkit.checkpoint.origin import adapter_notes, origin_of
 from quantkit.checkpoint.stored import FLOAT_DTYPES
 from quantkit.checkpoint.writer import OutputTensor, write_model
 from quantkit.execution import Executor
@@ -80,14 +80,16 @@ def save_quantized(
     _report_float_share(loaded, outputs)
     if checkpoint.graph is not None:
         outputs[GRAPH_TENSOR] = OutputTensor(InMemoryWeight(np.frombuffer(checkpoint.graph, np.uint8)))
+    output_folder = output.resolve().parent if single_file else output
     record = QuantizationRecord(
-        source=origin_of(checkpoint.location, output.resolve().parent if single_file else output, single_file),
+        source=origin_of(checkpoint.location, output_folder, single_file),
         recipe=recipe,
         files={name: sidecars.checksum(folder / name) for name in sidecars.sidecars(folder)} if folder else {},
         tied=loaded.copies,
         notes={
             "written_by": f"quantkit {__version__}",
             "borrowed_config": checkpoint.location.borrowed,
+            **adapter_notes(checkpoint.location, output_folder),
             **stack_notes(loaded),
             **notes,
         },

@@ -44,6 +44,7 @@ def quantize(
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
+    adapter: str | Path | None = None,
     backend: str | Backend = "auto",
     threads: int | None = None,
     max_memory: str | int | None = None,
@@ -63,7 +64,9 @@ def quantize(
     if not isinstance(model, str | os.PathLike):
         model, output = _saved_module(model, output, resolved, data, config, force)
     traces = resolved.target in (None, "onnx")  # no other format holds an imported graph
-    loaded = LoadOptions(revision, config, architecture).load_float(model, data, traces, max_memory)
+    loaded = LoadOptions(revision, config, architecture, adapter).load_float(
+        model, data, traces, max_memory, resolved.target == "onnx"
+    )
     path = choose_output(loaded.checkpoint, output, resolved.defaults.scheme.format.name, force)
     if loaded.architecture is None and loaded.tensors and resolved.target is None:
         warn(

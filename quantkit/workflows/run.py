@@ -30,6 +30,7 @@ def run(
     *,
     file: str | Path | None = None,
     chat: bool = False,
+    labels: str | Path | None = None,
     max_new_tokens: int | None = None,
     temperature: float = 0.0,
     top_k: int | None = None,
@@ -38,6 +39,7 @@ def run(
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
+    adapter: str | Path | None = None,
     backend: str = "auto",
     threads: int | None = None,
     on_text: Callable[[str], None] = lambda text: None,
@@ -49,15 +51,23 @@ def run(
     path, sampling = None if file is None else user_path(file), Sampling(temperature, seed, top_k, top_p)
     loaded = open_model(
         model,
-        LoadOptions(revision, config, architecture),
+        LoadOptions(revision, config, architecture, adapter),
         DataOptions(path if path and path.suffix.lower() == ".npz" else None),
     )
     runnable, traits, folder = runnable_model(loaded, backend, threads), loaded.network.traits, loaded.folder
-    if "generation" in traits.capabilities:
+    if labels is not None:
+        if path is None:
+            raise InputError("--labels classifies an image. Give it with --input FILE.")
+        on_text((result := runnable.predict(path, labels=labels))["text"])
+    elif traits.is_causal_lm:
         ids = prompt_tokens(folder, read_text(path, limits.LINE_BYTES) if path else str(prompt), chat)
-        result = continue_text(folder, runnable, ids, max_new_tokens, sampling, on_text)
+        result = continue_text(folder, runnable, {"input_ids": np.array(ids)}, max_new_tokens, sampling, on_text)
     elif chat:
-        raise InputError(f"--chat is for language models, and this model's task is {traits.task}.")
+        raise InputError(f"--chat is for causal language models, and this model's task is {traits.task}.")
+    elif traits.decoding:
+        result = continue_text(
+            folder, runnable, single_input(folder, traits, prompt, path), max_new_tokens, sampling, on_text
+        )
     else:
         inputs = single_input(folder, traits, prompt, path)
         output = runnable.run_samples([inputs])[0]

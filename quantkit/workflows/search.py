@@ -110,6 +110,7 @@ def search(
     revision: str | None = None,
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
+    adapter: str | Path | None = None,
     backend: str | Backend = "auto",
     threads: int | None = None,
     max_memory: str | int | None = None,
@@ -130,7 +131,9 @@ def search(
         raise InputError('Give the search a budget: --require "kl<=0.005", --max-size 100MB, or both.')
     base = search_recipe(target, exclude)
     with collecting_warnings() as warnings, contextlib.ExitStack() as stack:
-        loaded = LoadOptions(revision, config, architecture).load_float(model, options, max_memory=max_memory)
+        loaded = LoadOptions(revision, config, architecture, adapter).load_float(
+            model, options, max_memory=max_memory, for_onnx=target == "onnx"
+        )
         path = choose_output(loaded.checkpoint, output or None, "mixed", force)
         recipe_file = path.with_suffix(".toml") if is_single_file(path) else path / RECIPE_FILE
         if is_single_file(path):

@@ -21,6 +21,7 @@ from quantkit.algorithms.search.layer_error import measure_layer_errors, merged_
 from quantkit.algorithms.search.sensitivity import measure_sensitivity
 from quantkit.algorithms.sizes import float_bytes, quantized_bytes
 from quantkit.architectures.build import LoadedModel
+from quantkit.checkpoint.origin import adapter_notes
 from quantkit.quant.presets import default_calibration
 from quantkit.quant.recipe import Recipe, Rule, Settings, pattern_for, resolve_recipe
 from quantkit.quant.roles import by_stack
@@ -218,6 +219,7 @@ def measure_search_space(
         fold_notes(quantized),
         base.to_dict(),
         str(loaded.checkpoint.location.weights),
+        *filter(None, [adapter_notes(loaded.checkpoint.location, Path())]),
     ]
     fixed += graph_bytes(loaded) + len(json.dumps(json.dumps(recorded)))
     return SearchSpace(loaded, base, quantized, space, fixed)

@@ -6,7 +6,7 @@ import pytest
 import quantkit
 from support import tiny
 from support.backends import backend_named, backend_params
-from support.tiny_variants import GOLDEN, NEW_TOKENS, VARIANTS, thinned, variant_inputs, write_variant
+from support.tiny_variants import GOLDEN, NEW_TOKENS, VARIANTS, encoder_inputs, thinned, variant_inputs, write_variant
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:With no config.json")
 
@@ -19,8 +19,9 @@ def check(model, name):
     assert output.dtype == np.float32
     assert output.shape == tuple(EXPECTED[f"{name}.shape"])
     np.testing.assert_allclose(thinned(output), EXPECTED[name], rtol=0, atol=2e-4)
-    if model.task == "causal-lm":
-        new = model.generate(**variant_inputs(name), max_new_tokens=NEW_TOKENS)
+    if "generation" in model.network.traits.capabilities:
+        first, mask = encoder_inputs(name)
+        new = model.generate(first, NEW_TOKENS, attention_mask=mask)
         np.testing.assert_array_equal(new, EXPECTED[f"{name}.generated"])
 
 

@@ -76,7 +76,7 @@ def test_a_mistyped_folder_that_the_hub_lacks_names_its_nearest(tmp_path, monkey
         (["notes.txt"], "no safetensors"),
         (["a.safetensors", "b.safetensors"], "several"),
         (["model-00001-of-00002.safetensors"], "not their index"),
-        (["adapter_model.safetensors", "adapter_config.json"], "merged"),
+        (["adapter_model.bin", "adapter_config.json"], "pickle"),
     ],
 )
 def test_a_folder_without_one_model_is_refused(tmp_path, files, words):
@@ -87,7 +87,7 @@ def test_a_folder_without_one_model_is_refused(tmp_path, files, words):
 
 
 def test_lora_tensors_are_refused(tmp_path):
-    with pytest.raises(InputError, match="merged"):
+    with pytest.raises(InputError, match="holds LoRA tensors"):
         open_checkpoint(write_tensors(tmp_path / "a.safetensors", {"q_proj.lora_A.weight": ONES}))
 
 
@@ -115,15 +115,12 @@ def test_the_weights_that_a_config_names_win_as_in_transformers(model):
 
 
 @pytest.mark.parametrize("adapter", ["adapter_model.safetensors", "adapter_model.bin"])
-def test_an_adapter_is_named_beside_its_base_and_refused_alone(model, adapter):
+def test_an_adapter_is_named_beside_its_base(model, adapter):
     (model / adapter).touch()
     (model / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "org/base"}))
     for named in (model, model / "model.safetensors"):
         with pytest.warns(QuantkitWarning, match=f"{adapter}: this adapter is not applied"):
             locate(named)
-    (model / "model.safetensors").unlink()
-    with pytest.raises(InputError, match="merged into its base model, 'org/base', first"):
-        locate(model)
 
 
 def test_one_shard_is_not_taken_for_the_model(model):

@@ -16,7 +16,7 @@ def reference_model(folder):
     if "model_type" not in config:
         model = plain_resnet(load_file(folder / "model.safetensors"))
     elif (folder / "modules.json").is_file() or (
-        name.endswith("Model") and not name.startswith(("ViT", "ResNet", "GPT2"))
+        name.endswith("Model") and not name.startswith(("ViT", "ResNet", "GPT2", "Dinov2", "CLIP", "Siglip"))
     ):
         model = sentence_model(folder)
     else:
@@ -28,10 +28,14 @@ def reference_model(folder):
             if not isinstance(model, transformers.PreTrainedModel):
                 return model(tensors)["sentence_embedding"][:, : model.truncate_dim].numpy()
             output = model(**tensors)
+        if "logits_per_image" in output:
+            return output.logits_per_image.numpy()
+        if "start_logits" in output:
+            output["logits"] = torch.stack([output.start_logits, output.end_logits], dim=-1)
         if "logits" not in output:
             return (output.last_hidden_state[:, 0] if name == "ViTModel" else output.pooler_output.flatten(1)).numpy()
-        padded = output.logits.ndim == 3 and "attention_mask" in tensors
-        return (output.logits * tensors["attention_mask"][..., None] if padded else output.logits).numpy()
+        logits, mask = output["logits"], tensors.get("decoder_attention_mask", tensors.get("attention_mask"))
+        return (logits * mask[..., None] if logits.ndim == 3 and mask is not None else logits).numpy()
 
     run.model = model
     return run
@@ -92,3 +96,16 @@ def greedy_ids(model, prompt, count):
         for _ in range(count):
             ids = torch.cat([ids, model(ids, use_cache=False).logits[:, -1:].argmax(-1)], dim=1)
     return ids[0, len(prompt) :].numpy()
+
+
+def generated_ids(model, first_input, mask, count):
+    """The first ids after an encoder-decoder's start token, by its own `generate`, which is made not to stop."""
+    masks = {} if mask is None else {"attention_mask": torch.as_tensor(mask)}
+    settings = {
+        "max_new_tokens": count,
+        "num_beams": 1,
+        "use_cache": False,
+        "eos_token_id": None,
+        "return_dict_in_generate": True,
+    }
+    return model.generate(torch.as_tensor(first_input), **masks, **settings)["sequences"][:, 1 : 1 + count].numpy()

@@ -10,7 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from support import tiny_decoders, tiny_encoders, tiny_families
+from support import tiny_decoders, tiny_encoders, tiny_families, tiny_seq2seq, tiny_vision
 
 _PLANNERS = {
     **{kind: partial(tiny_families.llama, kind) for kind in ("llama", "mistral", "qwen2", "qwen3")},
@@ -23,6 +23,13 @@ _PLANNERS = {
         for family in tiny_encoders.FAMILIES
         for head in tiny_encoders.HEADS
     },
+    **{f"modernbert-{head}": partial(tiny_encoders.modernbert, head) for head in tiny_encoders.HEADS},
+    "t5": tiny_seq2seq.t5,
+    "bart": partial(tiny_seq2seq.bart, False),
+    "bart-classifier": partial(tiny_seq2seq.bart, True),
+    "whisper": tiny_seq2seq.whisper,
+    "dinov2": tiny_vision.dinov2,
+    **{kind: partial(tiny_vision.clip, kind) for kind in ("clip", "siglip")},
     "vit": tiny_families.vit,
     "resnet": tiny_families.resnet,
     "resnet-timm": partial(tiny_families.plain_resnet, True),
@@ -48,6 +55,15 @@ KINDS = (
     "xlm-roberta-classifier",
     "distilbert-classifier",
     "mpnet-embeddings",
+    "distilbert-answers",
+    "modernbert-masked-lm",
+    "t5",
+    "bart",
+    "bart-classifier",
+    "whisper",
+    "dinov2",
+    "clip",
+    "siglip",
     "vit",
     "resnet",
     "resnet-timm",

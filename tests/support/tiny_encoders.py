@@ -16,6 +16,7 @@ HEADS = {
     "reranker": ("ForSequenceClassification", labelled("LABEL_0")),
     "masked-lm": ("ForMaskedLM", {}),
     "tagger": ("ForTokenClassification", labelled("O", "B-PER", "I-PER", "B-LOC", "I-LOC")),
+    "answers": ("ForQuestionAnswering", {}),
 }
 _FEED_FORWARD = "intermediate.dense output.dense"
 _LAYERS = {
@@ -61,6 +62,8 @@ def encoder(family, head, overrides):
         add_pipeline(plan, width, **pipeline)
     elif head == "masked-lm":
         _language_head(plan, family, config, width)
+    elif head == "answers":
+        plan.layer("qa_outputs", 2, width, gain=2)
     elif head:
         pooled = {"bert": None, "distilbert": "pre_classifier"}.get(family, "classifier.dense")
         if head != "tagger" and pooled:
@@ -106,6 +109,36 @@ def _language_head(plan, family, config, width):
     plan.tensor(bias, (config["vocab_size"],), 0.5)
     if not config.get("tie_word_embeddings", True):
         plan.layer(decoder, config["vocab_size"], width, gain=2)
+
+
+def modernbert(head, overrides):
+    ending, labels = HEADS[head]
+    config = {"architectures": [f"ModernBert{ending}"]} | _config("roberta") | {"model_type": "modernbert"} | labels
+    config |= dict.fromkeys(("bos_token_id", "cls_token_id"), 0) | dict.fromkeys(("eos_token_id", "sep_token_id"), 2)
+    config |= {"num_hidden_layers": 3, "local_attention": 8, "global_attn_every_n_layers": 2} | overrides
+    plan, width, inner = Plan(config, tiny_tokenizers.roberta()), config["hidden_size"], config["intermediate_size"]
+    prefix, norms = "" if ending == "Model" else "model.", ["embeddings.norm", "final_norm"]
+    attention_bias, mlp_bias, norm_bias = (config.get(f"{key}_bias", False) for key in ("attention", "mlp", "norm"))
+    plan.layer(f"{prefix}embeddings.tok_embeddings", config["vocab_size"], width, bias=False, gain=2)
+    for index in range(config["num_hidden_layers"]):
+        path = f"{prefix}layers.{index}"
+        plan.layer(f"{path}.attn.Wqkv", 3 * width, width, bias=attention_bias)
+        plan.layer(f"{path}.attn.Wo", width, width, bias=attention_bias)
+        plan.layer(f"{path}.mlp.Wi", 2 * inner, width, bias=mlp_bias)
+        plan.layer(f"{path}.mlp.Wo", width, inner, bias=mlp_bias)
+        norms += [f"layers.{index}.{name}_norm" for name in ("mlp", "attn")[: 1 + bool(index)]]
+    for name in norms:
+        plan.norm(prefix + name, width, norm_bias)
+    if head == "embeddings":
+        add_pipeline(plan, width)
+        return plan
+    plan.layer("head.dense", width, width, bias=config.get("classifier_bias", False))
+    plan.norm("head.norm", width, norm_bias)
+    if head == "masked-lm":
+        plan.tensor("decoder.bias", (config["vocab_size"],), 0.5)
+    else:
+        plan.layer("classifier", len(config.get("id2label", "ab")), width, gain=2)
+    return plan
 
 
 def add_pipeline(plan, width, pooling=("mean_tokens",), dense=None, normalize=True, extras=False):

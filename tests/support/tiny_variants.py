@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import tiny, tiny_decoders, tiny_encoders, tiny_tokenizers
+from support import tiny, tiny_decoders, tiny_encoders, tiny_seq2seq, tiny_tokenizers
 
 GOLDEN = Path(__file__).parents[1] / "architectures" / "golden.npz"
 NEW_TOKENS = 12
@@ -24,7 +24,11 @@ _ALL_POOLINGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens
 
 # By name: a kind of `tiny`, and what its config changes.
 VARIANTS = {kind: (kind, {}) for kind in tiny.KINDS} | {
-    **{f"{f}-{head}": (f"{f}-{head}", {}) for f in tiny_encoders.FAMILIES for head in tiny_encoders.HEADS},
+    **{
+        f"{f}-{head}": (f"{f}-{head}", {})
+        for f in (*tiny_encoders.FAMILIES, "modernbert")
+        for head in tiny_encoders.HEADS
+    },
     "llama-theta": ("llama", {"rope_theta": 500.0}),
     "llama-linear-rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "llama-dynamic-rope": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
@@ -109,6 +113,19 @@ VARIANTS = {kind: (kind, {}) for kind in tiny.KINDS} | {
     ),
     "distilbert-relu": ("distilbert-masked-lm", {"activation": "relu"}),
     "mpnet-long": ("mpnet-tagger", {"max_position_embeddings": 202}),
+    "modernbert-biases": (
+        "modernbert-classifier",
+        {f"{key}_bias": True for key in ("attention", "mlp", "norm", "classifier")} | {"classifier_pooling": "mean"},
+    ),
+    "modernbert-thetas": ("modernbert-tagger", {"global_rope_theta": 300.0, "local_rope_theta": 20.0}),
+    "t5-original": ("t5", {"feed_forward_proj": "relu", "tie_word_embeddings": True, "num_decoder_layers": 3}),
+    "t5-few-buckets": ("t5", {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}),
+    "t5-long": ("t5", {}),
+    "bart-scaled": ("bart", {"scale_embedding": True, "activation_function": "relu", "decoder_attention_heads": 2}),
+    "whisper-shallow-decoder": ("whisper", {"decoder_layers": 1, "num_mel_bins": 24, "seconds": 1}),
+    "dinov2-own-size": ("dinov2", {"image_size": 32, "qkv_bias": False}),
+    "dinov2-oblong": ("dinov2", {"use_swiglu_ffn": True, "architectures": ["Dinov2ForImageClassification"]}),
+    "clip-end-token": ("clip", {"text": {"eos_token_id": 319, "hidden_act": "gelu"}}),
     "vit-oblong": ("vit", {"image_size": [24, 40], "patch_size": [8, 4], "num_channels": 1, "qkv_bias": False}),
     "vit-bare": ("vit", {"architectures": ["ViTModel"]}),
     "resnet-basic": ("resnet", {"layer_type": "basic", "hidden_sizes": [32, 48], "hidden_act": "silu"}),
@@ -142,14 +159,36 @@ def variant_inputs(name):
     if kind.startswith(("vit", "resnet")):
         size = overrides.get("image_size", (32, 32) if kind == "vit" else (45, 38))
         return {"pixel_values": random.standard_normal((2, overrides.get("num_channels", 3), *size)).astype(np.float32)}
-    longest = 200 if name == "mpnet-long" else 37
+    if kind == "dinov2":
+        size = (75, 42) if name == "dinov2-oblong" else (32, 32)
+        return {"pixel_values": random.standard_normal((2, 3, *size)).astype(np.float32)}
+    longest = 200 if name.endswith("-long") else 37
     mask = (np.arange(longest) < np.array([[longest], [5], [18]])).astype(np.int64)
     inputs = {"input_ids": random.randint(3, tiny_tokenizers.VOCABULARY, mask.shape) * mask, "attention_mask": mask}
     if kind.endswith("tagger"):
         inputs["input_ids"][2, 4] = overrides.get("pad_token_id", 1)
     if kind.startswith("bert") and "type_vocab_size" not in overrides:
         inputs["token_type_ids"] = (np.arange(longest) > 2) * mask
+    if kind in ("bart-classifier", "clip"):
+        inputs["input_ids"][np.arange(3), mask.sum(axis=1) - 1] = 319 if name == "clip-end-token" else 2
+    if kind in ("clip", "siglip"):
+        inputs["pixel_values"] = random.standard_normal((2, 3, 32, 32)).astype(np.float32)
+    if kind == "siglip":  # it was trained on padded texts, with no mask
+        del inputs["attention_mask"]
+    if kind == "whisper":
+        shape = (3, overrides.get("num_mel_bins", 16), overrides.get("seconds", 8) * tiny_seq2seq.WHISPER_FRAMES)
+        inputs = {"input_features": random.standard_normal(shape).astype(np.float32)}
+    if kind in ("t5", "bart", "whisper"):
+        target_mask = np.roll(mask, 1, axis=0)
+        inputs["decoder_input_ids"] = random.randint(3, tiny_tokenizers.VOCABULARY, mask.shape) * target_mask
+        inputs["decoder_attention_mask"] = target_mask
     return inputs
+
+
+def encoder_inputs(name):
+    """What `generate` takes: the first input, and its mask if it has one."""
+    inputs = variant_inputs(name)
+    return inputs.get("input_features", inputs.get("input_ids")), inputs.get("attention_mask")
 
 
 def thinned(output):

@@ -60,7 +60,8 @@ def test_layers_on_one_input_share_their_transforms(made):
 
 @pytest.mark.parametrize("kind", sorted(set(tiny.KINDS) - {"llama", "mistral", "qwen3", "resnet-torchvision", "bert"}))
 def test_every_family_calibrates(tmp_path, kind):
-    model, options = tiny.write_model(kind, tmp_path / "float"), {"threads": 1, "limit": 3}
+    limit = 32 if kind in ("clip", "siglip") else 3  # each image comes with the text of one class
+    model, options = tiny.write_model(kind, tmp_path / "float"), {"threads": 1, "limit": limit}
     text = {"window": 48} if kind in ("qwen2", "gpt2") else {}
 
     def output_error(name, **settings):

@@ -43,7 +43,8 @@ _LARGE_WORK, _LARGE_BYTES = (
     4e12,
     10**9,
 )  # a job below both, under a minute on one core, is not reported
-_VALUES_PER_ROW = {"pixel_values": 768, "input_values": 320}  # a ViT's patch, near a ResNet's mean; a wav2vec2 frame
+# A ViT's patch, near a ResNet's mean; a frame of wav2vec2, and of Whisper.
+_VALUES_PER_ROW = {"pixel_values": 768, "input_values": 320, "input_features": 160}
 
 _FORWARD = 2.6  # for each weight and row
 _HESSIAN = 1.5  # for each entry and row
@@ -109,7 +110,7 @@ def count_rows(network: Architecture, batch_files: Sequence[Path]) -> float:
     first = network.traits.inputs[0]
     if first == "input_ids":
         return sum(token_count(load_inputs(file)) for file in batch_files)
-    arrays = (load_inputs(file)[first] for file in batch_files)
+    arrays = (inputs[first] for inputs in map(load_inputs, batch_files) if first in inputs)
     return sum(array.size / (_VALUES_PER_ROW.get(first) or int(array.shape[-1])) for array in arrays)
 
 

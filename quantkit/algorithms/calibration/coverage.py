@@ -28,7 +28,9 @@ def shortfall(
         return None
     needed = algorithm.min_tokens
     distinct = {sample.digest: sample for sample in samples}.values()
-    arrays = (inputs[first_input] for sample in distinct for inputs in sample_inputs(sample.load()))
+    arrays = (
+        inputs[first_input] for sample in distinct for inputs in sample_inputs(sample.load()) if first_input in inputs
+    )
     if first_input == "input_ids":
         unit, ignored, found = "token", "repeated passages", _new_tokens(arrays, needed)
     elif first_input == "pixel_values":
@@ -37,6 +39,9 @@ def shortfall(
     elif first_input == "input_values":
         unit, ignored, needed = "second", "copies and silent clips", needed // _FRAMES_A_SECOND
         found = sum(clip.size for clip in arrays if np.ptp(clip)) // _AUDIO_RATE
+    elif first_input == "input_features":
+        unit, ignored, needed = "second", "copies and silence", needed // _FRAMES_A_SECOND
+        found = sum(int(np.count_nonzero(np.ptp(clip, axis=0))) for clip in arrays) // (2 * _FRAMES_A_SECOND)
     else:
         unit, ignored, found = "row", "copies", sum(math.prod(array.shape[:-1]) for array in arrays)
     if found >= needed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ import xxhash
 from quantkit.base import progress
 from quantkit.data import DataOptions, Inputs, Sample, Samples, collate
 from quantkit.data.in_memory import write_arrays
-from quantkit.data.samples import is_text
+from quantkit.data.samples import DECODER_IDS, is_text
 
 BATCH_TOKENS = 1024
 BATCH_VALUES = 610_000  # of pixels or audio: four images of 224 x 224
@@ -80,15 +81,21 @@ def _store(sample: Sample, file: Path, max_batch: int | None) -> StoredSample:
     arrays = [inputs[name] for inputs in sample_inputs(sample) for name in sorted(inputs)]
     digest = xxhash.xxh3_128_hexdigest(b"".join(array.tobytes() for array in arrays))
     if tokens := is_text(sample.inputs):
-        batch_fraction = sum(inputs["input_ids"].size for inputs in sample_inputs(sample)) / BATCH_TOKENS
+        texts = (
+            inputs[name] for inputs in sample_inputs(sample) for name in ("input_ids", DECODER_IDS) if name in inputs
+        )
+        batch_fraction = sum(ids.size for ids in texts) / BATCH_TOKENS
     else:
         batch_fraction = sum(array.size for array in arrays) / BATCH_VALUES
         batch_fraction = min(batch_fraction, _MAX_IMAGE_FRACTION) if "pixel_values" in sample.inputs else batch_fraction
+    # Tokens that come with an image or a clip are padded, so their number does not keep two samples apart.
+    fixed = arrays if tokens else [sample.inputs[name] for name in sorted(sample.inputs) if name != DECODER_IDS]
+    shapes = tuple(array.shape for array in fixed)
     return StoredSample(
         digest,
         file,
         max(batch_fraction, _MIN_BATCH_FRACTION),
-        tuple(array.shape for array in arrays),
+        shapes,
         tokens,
         max_batch,
     )
@@ -110,13 +117,14 @@ def write_batches(stored: Iterable[StoredSample], stem: Path, tokens: int | None
     """Write padded batches to .npz files named after `stem`. Texts are cut to `tokens`, if that is given."""
     files: list[Path] = []
     for members in _batches(sorted(stored, key=lambda sample: (sample.shapes, sample.digest))):
-        every = [inputs for member in members for inputs in sample_inputs(member.load())]
-        for start in range(0, len(every), size := members[0].max_batch or len(every)):
-            batch = collate(every[start : start + size])
-            if tokens is not None:
-                batch = {name: values[:, :tokens] for name, values in batch.items()}
-            files.append(stem.with_name(f"{stem.name}-{len(files)}.npz"))
-            write_arrays(files[-1], batch)
+        every = sorted((inputs for member in members for inputs in sample_inputs(member.load())), key=is_text)
+        for alike in (list(group) for _, group in itertools.groupby(every, is_text)):  # images apart from their texts
+            for start in range(0, len(alike), size := members[0].max_batch or len(alike)):
+                batch = collate(alike[start : start + size])
+                if tokens is not None:
+                    batch = {name: values[:, :tokens] for name, values in batch.items()}
+                files.append(stem.with_name(f"{stem.name}-{len(files)}.npz"))
+                write_arrays(files[-1], batch)
     return files
 
 

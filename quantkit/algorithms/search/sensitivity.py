@@ -33,7 +33,10 @@ _TILE_LOGITS = 1 << 23
 _NOT_FINITE = "On this data, the float model's output has NaN or infinite values. Fix that first."
 
 # A few rows carry most of a classifier's KL, so on a small sample the change in its logits ranks layers better.
-_MEASURES = {"causal-lm": "kl", "masked-lm": "kl", "speech-ctc": "kl", "embeddings": "cosine_distance"}
+_MEASURES = {
+    **dict.fromkeys(("causal-lm", "seq2seq-lm", "masked-lm", "speech-ctc", "speech-seq2seq"), "kl"),
+    **dict.fromkeys(("embeddings", "zero-shot-image-classification"), "cosine_distance"),
+}
 
 
 def error_metric(network: Architecture) -> str:

@@ -24,6 +24,7 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", "
 
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _LONGEST_SIDE = 4096
 _THUMBNAIL_SIDE = 96
 
@@ -130,19 +131,21 @@ def _from_transformers(
 ) -> ImageProcessor:
     settings = {key: value for key, value in settings.items() if value is not None}
     kind = str(settings.get("image_processor_type") or settings.get("feature_extractor_type") or default_class).lower()
-    convnext = kind.startswith("convnext")
+    convnext, like_clip = kind.startswith("convnext"), kind.startswith(("bit", "clip"))
+    if like_clip:
+        settings = {"do_center_crop": True, "size": 224, "image_mean": _CLIP_MEAN, "image_std": _CLIP_STD, **settings}
     size = settings.get("size", 384 if convnext else 256 if "deit" in kind else config.get("image_size", 224))
     resize: int | tuple[int, int]
     crop = _size(settings.get("crop_size", 224), path) if settings.get("do_center_crop", "deit" in kind) else None
     if isinstance(size, dict) and "shortest_edge" in size:
         resize = _size(size["shortest_edge"], path)[0]
     else:
-        shortest = isinstance(size, int) and (convnext or kind.startswith(("bit", "clip")))
+        shortest = isinstance(size, int) and (convnext or like_clip)
         resize = _size(size, path)[0] if shortest else _size(size, path)
     if convnext and isinstance(resize, int):  # This class crops below 384 pixels, and squashes otherwise.
         crop = (resize, resize) if settings.get("do_resize", True) else None
         resize = int(resize / _crop_pct(settings, path)) if resize < 384 else (resize, resize)
-    default_filter = "bicubic" if convnext or kind.startswith(("deit", "bit", "clip")) else "bilinear"
+    default_filter = "bicubic" if convnext or like_clip or kind.startswith(("deit", "siglip")) else "bilinear"
     processor = ImageProcessor(
         resize=resize if settings.get("do_resize", True) else None,
         crop=crop,

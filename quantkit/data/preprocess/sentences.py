@@ -47,6 +47,11 @@ class SentenceEncoder:
         scored = None
         if self._traits.is_masked_lm:
             scored = self._mask(inputs[0]["input_ids"], is_text[0])
+        elif self._traits.task == "question-answering":
+            scored = context_mask(is_text[0])
+            if not scored.any():
+                log.skipped["rows with no context"] += 1
+                return None
         elif self._traits.predicts_each_token:
             scored = is_text[0]
         display = "\n".join(text[:_DISPLAY_CHARACTERS] for text in texts)
@@ -79,6 +84,12 @@ class SentenceEncoder:
         scored[positions[order[: max(1, round(_MASKED_FRACTION * len(positions)))]]] = True
         ids[scored] = token_array([mask], self._traits, self.tokenizer)
         return scored
+
+
+def context_mask(is_text: np.ndarray) -> np.ndarray:
+    """Which tokens of a joined question and context are the context's."""
+    starts = is_text & ~np.append(False, is_text[:-1])
+    return np.asarray(is_text & (starts.cumsum() > 1))
 
 
 def _longest_first(lengths: list[int], room: int) -> list[int]:

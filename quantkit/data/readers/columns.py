@@ -92,6 +92,13 @@ class Columns:
         layout = self._layout(("text", "pair"), pair_label_names if "pair" in self._chosen else label_names, classes)
         return replace(layout, unread=self._unread(layout.columns))
 
+    def sources_and_targets(self) -> ColumnLayout:
+        """The layout of an encoder-decoder's table: its inputs as "text" and, if it has any, its targets as "pair"."""
+        for role, wanted in (("text", names.SOURCE), ("pair", names.TARGET)):
+            index = None if role in self._chosen else self._named(wanted)
+            self._choose(role, index if index is not None and self._is_textual(index) else None)
+        return self.texts()
+
     def files(self, label_names: Sequence[str], classes: Classes | None = None) -> ColumnLayout:
         if "file" not in self._chosen:
             listing = [index for index in self._unassigned() if all(map(names.is_file_name, self._cells[index]))]

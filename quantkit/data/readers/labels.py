@@ -28,7 +28,7 @@ class Classes:
     """Maps labels in the data to the model's class indices, following --labels if it is given."""
 
     def __init__(self, traits: Traits, options: DataOptions) -> None:
-        given = {} if options.labels is None else _given_names(options.labels)
+        given = {} if options.labels is None else given_names(options.labels)
         if isinstance(given, list) and traits.labels and len(given) != len(traits.labels):
             raise InputError(
                 f"--labels gives {len(given):,} names, and the model has {len(traits.labels):,} classes. "
@@ -183,7 +183,7 @@ def _synonyms(name: str) -> list[str]:
     return [spelling for part in parts for spelling in _folded(part)]
 
 
-def _given_names(labels: str | Path) -> list[str] | dict[str, object]:
+def given_names(labels: str | Path) -> list[str] | dict[str, object]:
     """Parse --labels: a name for each class in the model's order, or a mapping from labels to classes."""
     if isinstance(labels, str) and re.search("[,=]", labels) and not os.path.isfile(labels):  # noqa: PTH113 (too long)
         items = [name.strip() for name in argument_text("--labels", labels).split(",")]

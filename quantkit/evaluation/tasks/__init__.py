@@ -9,25 +9,31 @@ from quantkit.base.errors import InputError, check_choice
 from quantkit.evaluation.metrics import SIZE_FIGURES, SIZE_METRICS, WEIGHT_METRICS, Metric
 from quantkit.evaluation.routing import ROUTING_METRICS
 from quantkit.evaluation.tasks.base import Task
-from quantkit.evaluation.tasks.causal_lm import CausalLM
+from quantkit.evaluation.tasks.causal_lm import CausalLM, Seq2SeqLM
 from quantkit.evaluation.tasks.classification import ArrayClassification, ImageClassification, TextClassification
 from quantkit.evaluation.tasks.detection import ObjectDetection
 from quantkit.evaluation.tasks.embeddings import Embeddings
 from quantkit.evaluation.tasks.masked_lm import MaskedLM
-from quantkit.evaluation.tasks.speech import Speech
+from quantkit.evaluation.tasks.question_answering import QuestionAnswering
+from quantkit.evaluation.tasks.speech import Speech, SpeechSeq2Seq
 from quantkit.evaluation.tasks.tensors import Tensors
 from quantkit.evaluation.tasks.token_classification import TokenClassification
+from quantkit.evaluation.tasks.zero_shot import ZeroShot
 
 TASKS: dict[str, type[Task]] = {
     task.name: task
     for task in (
         CausalLM,
+        Seq2SeqLM,
         MaskedLM,
         TokenClassification,
+        QuestionAnswering,
         TextClassification,
         Embeddings,
         ImageClassification,
+        ZeroShot,
         Speech,
+        SpeechSeq2Seq,
         ObjectDetection,
         Tensors,
         ArrayClassification,

@@ -14,7 +14,7 @@ from quantkit.architectures import Traits
 from quantkit.backends import Backend, Tensor
 from quantkit.base.errors import InputError
 from quantkit.data import DataOptions, Inputs, Sample, Samples, collate, open_samples
-from quantkit.data.samples import is_text
+from quantkit.data.samples import DECODER_IDS, is_text
 from quantkit.evaluation.accumulators import Accumulators
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import Metric
@@ -108,4 +108,4 @@ class Task:
 
 
 def _unpaddable_shapes(inputs: Inputs) -> list[tuple[int, ...]]:
-    return [] if is_text(inputs) else [array.shape for array in inputs.values()]
+    return [] if is_text(inputs) else [array.shape for name, array in inputs.items() if name != DECODER_IDS]

@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from quantkit.backends.protocol import LogitComparison
+from quantkit.data.samples import DECODER_IDS
 from quantkit.evaluation.accumulators import Accumulators
 from quantkit.evaluation.metrics import ERROR, LOG_RATIO, Metric
 from quantkit.evaluation.tasks.base import Scores
@@ -48,6 +49,13 @@ class CausalLM(TokenTask):
             sentence=f"{scores.sentence}, and its perplexity is {abs(ratio.value - 1):.2%} "
             f"{'higher' if ratio.value >= 1 else 'lower'}, {ratio.significance(1)}",
         )
+
+
+class Seq2SeqLM(CausalLM):
+    """An encoder-decoder's prediction of each token of the target, or of the float model's own output."""
+
+    name = output_kind = "seq2seq-lm"
+    capability, tokens_input = "generation", DECODER_IDS
 
 
 def _exp(value: float) -> float:

@@ -12,7 +12,7 @@ from quantkit.data import Sample
 from quantkit.data.preprocess.images import load_image_processor
 from quantkit.evaluation.accumulators import TopK
 
-_KINDS = {"input_ids": "text", "pixel_values": "image", "input_values": "audio"}
+_KINDS = {"input_ids": "text", "pixel_values": "image", "input_values": "audio", "input_features": "audio"}
 
 
 def entry(sample: Sample, change: float, words: Mapping[str, str | None] | None = None) -> dict[str, Any]:

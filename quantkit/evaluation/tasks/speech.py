@@ -1,4 +1,4 @@
-"""CTC speech recognition: KL divergence and top-1 agreement per frame and, with transcripts, the word error rate."""
+"""Speech recognition: KL and top-1 agreement per frame or token and, with transcripts, the word error rate."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from quantkit.backends import Backend
-from quantkit.base.errors import warn
-from quantkit.data import Inputs, Sample, collate
+from quantkit.backends.protocol import LogitComparison
+from quantkit.base.errors import InputError, warn
+from quantkit.data import Inputs, Sample, Tokenizer, collate, load_tokenizer
 from quantkit.data.preprocess.alphabet import Alphabet
+from quantkit.data.samples import DECODER_IDS
 from quantkit.evaluation.accumulators import Accumulators, Mean, TopK
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import AGREEMENT, CHANCE, MISTAKE_RATE, Metric
@@ -27,6 +29,7 @@ from quantkit.evaluation.tasks.logits import (
     agreement_errors,
     agreement_metrics,
     compare_on_host,
+    compare_rows,
     kl_histogram,
 )
 from quantkit.evaluation.unit_errors import UnitErrors
@@ -54,15 +57,21 @@ class Speech(Task):
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Accumulators:
         total: Accumulators = {}
         for index, sample in enumerate(samples):
-            sides = (ops.download(side.runner.logits(ops, side.tensors[index])) for side in (expected, actual))
-            merge_into(total, self._score_clip(sample, *(logits.reshape(-1, logits.shape[-1]) for logits in sides)))
+            sides = (replace(side, tensors=side.tensors[index : index + 1]) for side in (expected, actual))
+            merge_into(total, self._score_clip(sample, *self._compare(ops, sample, *sides)))
         return total
 
-    def _score_clip(self, sample: Sample, expected: np.ndarray, actual: np.ndarray) -> Accumulators:
-        compared = compare_on_host(expected, actual)
-        before, after = self._alphabet.decode(compared.expected_top), self._alphabet.decode(compared.actual_top)
+    def _compare(
+        self, ops: Backend, sample: Sample, expected: Outputs, actual: Outputs
+    ) -> tuple[LogitComparison, str, str]:
+        """The comparison of one clip's logits, and both models' transcripts."""
+        sides = (ops.download(side.runner.logits(ops, side.tensors[0])) for side in (expected, actual))
+        compared = compare_on_host(*(logits.reshape(-1, logits.shape[-1]) for logits in sides))
+        return compared, self._alphabet.decode(compared.expected_top), self._alphabet.decode(compared.actual_top)
+
+    def _score_clip(self, sample: Sample, compared: LogitComparison, before: str, after: str) -> Accumulators:
         label, change = sample.label if isinstance(sample.label, str) else None, compared.kl.mean()
-        frames = np.array([len(expected)])
+        frames = np.array([len(compared.kl)])
         unit_errors = agreement_errors(compared, frames) | {"transcript_agreement": (int(before != after), 1)}
         accumulated = agreement_accumulators(compared, frames) | {
             "same_text": Mean.of([math.nan if math.isnan(change) else before == after]),
@@ -106,6 +115,30 @@ class Speech(Task):
 
     def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
         return {"text": self._alphabet.decode(output.argmax(axis=-1))}
+
+
+class SpeechSeq2Seq(Speech):
+    """Logits are compared along the float model's transcript. Each model then writes its own, by greedy decoding."""
+
+    name = output_kind = "speech-seq2seq"
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.folder)
+
+    def _compare(
+        self, ops: Backend, sample: Sample, expected: Outputs, actual: Outputs
+    ) -> tuple[LogitComparison, str, str]:
+        ids, inputs = sample.inputs[DECODER_IDS], collate([sample.inputs])
+        if sample.scored is None:  # the data gave the decoder's tokens
+            scored, own = np.arange(1, len(ids)), expected.runner.generate(ops, inputs)[0]
+        else:
+            scored, own = np.flatnonzero(sample.scored), ids
+        if not scored.size:
+            raise InputError(f"{sample.display}: {DECODER_IDS} needs a token after the start token.")
+        compared = compare_rows(ops, expected, actual, scored - 1, ids[scored], self.traits.vocabulary or 1)
+        before, after = (self._tokenizer.decode(each).strip() for each in (own, actual.runner.generate(ops, inputs)[0]))
+        return compared, before, after
 
 
 def words(text: str) -> list[str]:

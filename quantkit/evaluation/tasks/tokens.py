@@ -32,9 +32,10 @@ class TokenTask(Task):
     metrics = LOGIT_METRICS
     predicts: ClassVar[str]  # what the model predicts, in words for the summary
     label_shift: ClassVar[int] = 0  # 1 if the logits at each position predict the next token
+    tokens_input: ClassVar[str] = "input_ids"  # the input that has a row of logits for each of its tokens
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Accumulators:
-        texts = [sample.inputs["input_ids"] for sample in samples]
+        texts = [sample.inputs[self.tokens_input] for sample in samples]
         positions = [self._positions(sample) for sample in samples]
         starts = np.cumsum([0, *map(len, texts[:-1])])
         rows = np.concatenate([start + each for start, each in zip(starts, positions, strict=True)])
@@ -79,7 +80,7 @@ class TokenTask(Task):
         return self.tokenizer.decode([index], special_tokens=True)
 
     def _positions(self, sample: Sample) -> np.ndarray:
-        positions = np.arange(self.label_shift, len(sample.inputs["input_ids"]))
+        positions = np.arange(self.label_shift, len(sample.inputs[self.tokens_input]))
         return positions if sample.scored is None else positions[sample.scored[self.label_shift :]]
 
     def _decode_example(self, entry: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from quantkit.architectures.imported.runtime import new_session
 from quantkit.backends import Backend, Tensor, on_backend
 from quantkit.base.errors import InputError, as_input_error, brief
 from quantkit.data import Inputs
+from quantkit.evaluation.runners import Runner
 
 _TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 _OUTPUTS = {"embeddings": ("embeddings", "sentence_embedding", "last_hidden_state", "token_embeddings")}
@@ -23,7 +24,7 @@ _PAST = "past_key_values"
 
 
 @dataclass(eq=False)
-class OnnxRunner:
+class OnnxRunner(Runner):
     """Runs an ONNX file. `original` gives the expected outputs, and pools for a file that ends at hidden states."""
 
     path: Path

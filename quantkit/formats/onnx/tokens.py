@@ -9,6 +9,7 @@ import numpy as np
 from quantkit.backends.specs import AttentionSpec, NormSpec, Rotary
 from quantkit.formats.onnx.builder import FLOAT, INT64, GraphBuilder, Operand
 from quantkit.formats.onnx.norms import norm
+from quantkit.graph.tracer import UntraceableError
 
 _MASKED = -1e30
 
@@ -50,6 +51,8 @@ class PaddedSequences:
 
 
 def attention(sequences: PaddedSequences, qkv: str, spec: AttentionSpec) -> str:
+    if spec.softcap or spec.sinks is not None:
+        raise UntraceableError("This model's attention has a soft cap or sinks, which the ONNX export does not write.")
     g, heads = sequences.g, np.arange(spec.heads)
     vectors = g("Reshape", qkv, [-1, spec.head_dim])
     firsts = g("Unsqueeze", g("Mul", sequences.rows, spec.heads + 2 * spec.kv_heads), [1])
@@ -69,6 +72,7 @@ def attention(sequences: PaddedSequences, qkv: str, spec: AttentionSpec) -> str:
     masks = [g("Unsqueeze", sequences.mask, [1, 2])] if sequences.ragged else []
     masks += [g("LessOrEqual", distance, 0)] if spec.causal else []
     masks += [g("Greater", distance, -spec.window)] if spec.window else []
+    masks += [] if spec.lookahead is None else [g("LessOrEqual", distance, spec.lookahead)]
     for condition in masks:
         scores = g("Add", scores, g("Where", condition, 0.0, _MASKED))
     attended = g("Reshape", g("MatMul", g("Softmax", scores), values), [-1, spec.head_dim])
