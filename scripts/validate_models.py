@@ -2,8 +2,9 @@
 
 python scripts/validate_models.py DATA RESULTS
 
-DATA holds wikitext2/test.txt, sst2/dev.tsv, stsb/test.csv, images/test.csv and speech/test.csv; the last two list
-their files in the first column. RESULTS keeps each model's figures, so that a later run measures only what is missing.
+DATA holds wikitext2/test.txt, sst2/dev.tsv, stsb/test.csv, xquad/validation.jsonl, images/test.csv and
+speech/test.csv; the last two list their files in the first column. RESULTS keeps each model's figures, so that a later
+run measures only what is missing.
 """
 
 from __future__ import annotations
@@ -32,12 +33,18 @@ MARKS = ("<!-- The table is written by scripts/validate_models.py. -->", "<!-- E
 # For each task, in the table's order: the data's name, its file, and how it is read.
 DATA: dict[str, tuple[str, str, dict[str, Any]]] = {
     "causal-lm": ("WikiText-2", "wikitext2/test.txt", {"limit": 8, "min_context": 256}),
+    "seq2seq-lm": ("XQuAD", "xquad/validation.jsonl", {"limit": 64, "text_column": "question"}),
     "embeddings": ("STS-B", "stsb/test.csv", {"limit": 200}),
     "text-classification": ("SST-2", "sst2/dev.tsv", {}),
+    "entailment": ("STS-B", "stsb/test.csv", {"limit": 200, "label_column": "none"}),
     "reranking": ("STS-B", "stsb/test.csv", {"limit": 200}),
     "token-classification": ("WikiText-2", "wikitext2/test.txt", {"limit": 32}),
+    "question-answering": ("XQuAD", "xquad/validation.jsonl", {"limit": 200}),
     "masked-lm": ("SST-2", "sst2/dev.tsv", {"limit": 64}),
     "image-classification": ("ImageNet", "images/test.csv", {"limit": 100, "label_column": "none"}),
+    "image embeddings": ("ImageNet", "images/test.csv", {"limit": 100, "label_column": "none"}),
+    "zero-shot-image-classification": ("ImageNet", "images/test.csv", {"limit": 100, "label_column": "none"}),
+    "speech-seq2seq": ("LibriVox", "speech/test.csv", {}),
     "speech-ctc": ("LibriVox", "speech/test.csv", {}),
 }
 FIGURES = {"perplexity": "{:.2f}", "accuracy": "{:.2%}", "spearman": "{:.4f}", "wer": "{:.1%}"}
@@ -50,6 +57,10 @@ def first_listed(table: Path) -> Path:
 def task_of(model: Path) -> str:
     """Its key in DATA. No matrix is read for this."""
     traits = build(open_checkpoint(model)).network.traits
+    if "entailment" in traits.labels:
+        return "entailment"
+    if traits.is_embedder and not traits.takes_text:
+        return "image embeddings"
     return "reranking" if len(traits.labels) == 1 else traits.task
 
 

@@ -203,7 +203,7 @@ def open_rows(folder: Path, traits: Traits, options: DataOptions, split: str) ->
 
 
 def open_sources_and_targets(folder: Path, traits: Traits, options: DataOptions, split: str) -> SampleStream:
-    """An encoder-decoder's samples, one for each row. A row with no target has no `decoder_input_ids` yet."""
+    """An encoder-decoder's samples, one for each row. Data with no targets has no `decoder_input_ids` yet."""
     encoder, decoding = SentenceEncoder(folder, traits, options), traits.decoding
     assert decoding is not None
     records: Callable[[ReadLog], Iterator[Record]]
@@ -221,7 +221,7 @@ def open_sources_and_targets(folder: Path, traits: Traits, options: DataOptions,
         for record in records(log):
             if (sample := encoder.sample(_text_of(record, options), None, None, log)) is None:
                 continue
-            if names.is_empty(record.pair):
+            if record.pair is None:
                 log.count("rows_without_target")
                 yield sample
                 continue

@@ -13,18 +13,25 @@ from support.public_models import TEXTS, largest_difference
 pytestmark = [pytest.mark.hub, pytest.mark.peer]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOLERANCES = {
-    SMOLLM: 1e-3,
-    "distilbert/distilgpt2": 1e-3,
-    "sentence-transformers/all-MiniLM-L6-v2": 1e-3,
-    "sentence-transformers/all-mpnet-base-v2": 1e-3,
-    "cross-encoder/ms-marco-MiniLM-L6-v2": 1e-3,
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": 1e-3,
-    "FacebookAI/roberta-base": 1e-3,
-    "google/vit-base-patch16-224": 1e-3,
-    "microsoft/resnet-50": 1e-3,
-    "timm/resnet18.a1_in1k": 1e-3,
-    "facebook/wav2vec2-base-960h": 1e-2,
+TOLERANCES = {  # as shares of the largest output
+    SMOLLM: 1e-4,
+    "distilbert/distilgpt2": 1e-4,
+    "sentence-transformers/all-MiniLM-L6-v2": 1e-4,
+    "sentence-transformers/all-mpnet-base-v2": 1e-4,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": 1e-4,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": 1e-4,
+    "FacebookAI/roberta-base": 1e-4,
+    "google/vit-base-patch16-224": 1e-4,
+    "microsoft/resnet-50": 1e-4,
+    "timm/resnet18.a1_in1k": 1e-4,
+    "facebook/wav2vec2-base-960h": 1e-3,
+    "HuggingFaceTB/SmolVLM-256M-Instruct": 1e-4,
+    "answerdotai/ModernBERT-base": 1e-4,
+    "google/flan-t5-small": 1e-4,
+    "openai/whisper-tiny": 1e-4,
+    "google/siglip-base-patch16-224": 1e-4,
+    "facebook/dinov2-small": 1e-4,
+    "distilbert/distilbert-base-cased-distilled-squad": 1e-4,
 }
 
 

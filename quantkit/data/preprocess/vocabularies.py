@@ -124,7 +124,7 @@ def stored_spec(path: Path, settings: dict[str, Any]) -> str:
     complete = set(special.values()) <= ids.keys() and _added_tokens(folder, settings, special, declared, ids) == stored
     word_pieces = kind in ("Bert", "DistilBert", "MPNet")
     prefix_space = kind in ("Roberta", "GPT2") and settings.get("add_prefix_space") is True
-    if complete and not (word_pieces or prefix_space or kind == "Llama" or _LARGE_NUMBER.search(text)):
+    if complete and not (word_pieces or prefix_space or kind in ("Llama", "Siglip") or _LARGE_NUMBER.search(text)):
         return text  # Parsing a large vocabulary takes as long as compiling it.
     spec = parse_json(text, path)
     parts = {name: part for name, part in spec.items() if isinstance(part, dict)} if isinstance(spec, dict) else {}
@@ -133,6 +133,9 @@ def stored_spec(path: Path, settings: dict[str, Any]) -> str:
     if word_pieces and parts.get("normalizer", {}).get("type") == "BertNormalizer":
         overrides = {own: settings[key] for key, own in _BERT_SETTINGS.items() if isinstance(settings.get(key), bool)}
         spec["normalizer"] |= overrides
+    if kind == "Siglip" and "normalizer" in parts:  # transformers drops all punctuation, and tokenizer.json keeps these
+        dropped = {"type": "Replace", "pattern": {"Regex": "[/<>]"}, "content": ""}
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [dropped, spec["normalizer"]]}
     elif prefix_space and parts.get("pre_tokenizer", {}).get("type") == "ByteLevel":
         spec["pre_tokenizer"]["add_prefix_space"] = True
     elif kind == "Llama" and model.get("byte_fallback"):
