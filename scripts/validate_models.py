@@ -2,9 +2,9 @@
 
 python scripts/validate_models.py DATA RESULTS
 
-DATA holds wikitext2/test.txt, sst2/dev.tsv, stsb/test.csv, xquad/validation.jsonl, images/test.csv and
-speech/test.csv; the last two list their files in the first column. RESULTS keeps each model's figures, so that a later
-run measures only what is missing.
+DATA holds wikitext2/test.txt, sst2/dev.tsv, stsb/test.csv, gsm8k/test.jsonl, xquad/validation.jsonl, images/test.csv
+and speech/test.csv; the last two list their files in the first column. RESULTS keeps each model's figures, so that a
+later run measures only what is missing.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ MARKS = ("<!-- The table is written by scripts/validate_models.py. -->", "<!-- E
 # For each task, in the table's order: the data's name, its file, and how it is read.
 DATA: dict[str, tuple[str, str, dict[str, Any]]] = {
     "causal-lm": ("WikiText-2", "wikitext2/test.txt", {"limit": 8, "min_context": 256}),
-    "seq2seq-lm": ("XQuAD", "xquad/validation.jsonl", {"limit": 64, "text_column": "question"}),
+    "seq2seq-lm": ("GSM8K", "gsm8k/test.jsonl", {"limit": 32}),
     "embeddings": ("STS-B", "stsb/test.csv", {"limit": 200}),
     "text-classification": ("SST-2", "sst2/dev.tsv", {}),
     "entailment": ("STS-B", "stsb/test.csv", {"limit": 200, "label_column": "none"}),

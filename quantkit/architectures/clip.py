@@ -192,7 +192,7 @@ class Clip(Architecture):
             ("pixel_values", "input_ids", "attention_mask"),
             self.text.embedding.outputs,
             self.text.positions.outputs,
-            similarity=Similarity(math.exp(min(scale, 80)), bias, pads_text=is_siglip),
+            similarity=Similarity(math.exp(min(scale, 80)), bias, pads_text=is_siglip, has_sigmoid=is_siglip),
         )
 
     def prepare(self, ops: Backend, inputs: Mapping[str, np.ndarray]) -> Batch:

@@ -71,6 +71,7 @@ class Similarity:
     scale: float
     bias: float = 0.0
     pads_text: bool = False  # whether texts are padded to `max_tokens`, with no mask, as SigLIP was trained
+    has_sigmoid: bool = False  # whether each logit is a probability of its own, in place of a softmax over the texts
 
     def logits(self, images: np.ndarray, texts: np.ndarray) -> np.ndarray:
         return np.asarray(self.scale * np.einsum("id,td->it", images, texts) + self.bias)

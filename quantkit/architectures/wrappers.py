@@ -37,4 +37,6 @@ def language_model_config(config: Config) -> Config:
         "eos_token_id": config.get("eos_token_id", text.get("eos_token_id")),
         **{key: config.get(key) for key in ("id2label", "problem_type", "auto_map")},
     }
+    if config.get("model_type") == "gemma3":  # this wrapper applies its own head, with no soft cap
+        values["final_logit_softcapping"] = None
     return replace(text, values=values | ({"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}))

@@ -40,6 +40,9 @@ def adapted_folder(adapter: Path, base: Path, config_changes: dict[str, Any]) ->
     if not own and not config_changes:
         return base
     rest = _missing(adapter, own, base) if own else sidecars.sidecars(base)
+    if not config_changes.get("architectures", ["Model"])[0].endswith("Model"):  # a head takes the place of pooling
+        pipeline, modules = sidecars.matching(base, sidecars.PIPELINE_FILES), sidecars.module_folders(base)
+        rest = [name for name in rest if base / name not in pipeline and (base / name).parent not in modules]
     files = {name: adapter / name for name in own} | {name: base / name for name in rest}
     if not config_changes:
         return _copy_to_cache(files)

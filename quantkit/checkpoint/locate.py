@@ -52,6 +52,8 @@ def locate(
     if _is_adapter(location.weights):
         if adapter is not None:
             raise InputError(f"{model}: an adapter itself. With --adapter, give the base model.")
+        if others := sorted(location.weights.parent.glob(f"*/{ADAPTER_CONFIG}")):
+            warn(f"{others[0].parent}: this adapter is not applied. Only the one in {location.weights.name} is.")
         location = replace(_base_of(location), name=location.name, adapter=location)
     elif adapter is not None:
         found = adapter if isinstance(adapter, Location) else locate_adapter(adapter)

@@ -18,6 +18,15 @@ from quantkit.checkpoint.stored import FLOAT_DTYPES, ComputedTensor, StoredTenso
 Tensors = dict[str, StoredTensor]
 
 _PART = re.compile(r"(.+)\.lora_(?:(embedding_)?([AB])(?:\.weight)?|(B\.bias|magnitude_vector)(?:\.weight)?)")
+# What differs between a published checkpoint's names and those of transformers 5's modules.
+_RENAMED = {
+    r"(?<![^.])model\.|(?<=vision_tower\.)vision_model\.": "",
+    r"encoder\.layer\.": "layers.",
+    r"attention\.attention\.([qkv])\w+": r"attention.\1_proj",
+    r"attention\.output\.dense": "attention.o_proj",
+    r"intermediate\.dense": "mlp.fc1",
+    r"(?<=\d\.)output\.dense": "mlp.fc2",
+}
 _BLOCK_VALUES = 1 << 20
 _HEAD = "lm_head.weight"
 _TOKEN_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared|word_embeddings|tok_embeddings)\.weight$")
@@ -71,6 +80,11 @@ class _MergedBias(ComputedTensor):
     def rows(self, span: slice) -> np.ndarray:
         base, added = (each.load()[span].astype(np.float64) for each in (self.base, self.added))
         return (base + self.scaling * added).astype(np.float32)
+
+
+def saved_bytes(tensor: StoredTensor) -> int:
+    """A tensor's size. A merged one's is that of its base, whose type it would be saved in."""
+    return (tensor.base if isinstance(tensor, _Merged | _MergedBias) else tensor).nbytes
 
 
 def _for_exact_products(factor: np.ndarray) -> np.ndarray:
@@ -155,7 +169,7 @@ def _by_module(adapter: Mapping[str, StoredTensor], lora: LoraConfig) -> tuple[T
 def _merged_module(module: str, name: str, parts: Tensors, tensors: Tensors, lora: LoraConfig) -> Tensors:
     where, kind = next(iter(parts.values())).file, "embedding_" if "embedding_A" in parts else ""
     if name not in tensors:
-        raise InputError(f"{where}: adapts {brief(module)}, and the base model has no such weight. Check the base.")
+        raise InputError(f"{where}: adapts {brief(module)}, and the base model has no weight of that name.")
     wanted = [f"{kind}A", f"{kind}B", *["magnitude_vector"] * lora.flag("use_dora")]
     if parts.keys() - {"B.bias"} != set(wanted) or any(each.dtype not in FLOAT_DTYPES for each in parts.values()):
         raise InputError(f"{where}: {brief(module)} must have {', '.join('lora_' + part for part in wanted)} in float.")
@@ -207,7 +221,9 @@ class _BaseNames:
 
     @staticmethod
     def _key(name: str) -> str:
-        return re.sub(r"(?<![^.])model\.|(?<=vision_tower\.)vision_model\.", "", name)
+        for stored, in_memory in _RENAMED.items():
+            name = re.sub(stored, in_memory, name)
+        return name
 
     def find(self, name: str) -> str | None:
         key = self._key(name)

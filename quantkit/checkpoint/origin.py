@@ -77,8 +77,12 @@ def check_origin(quantized: Checkpoint, original: Checkpoint, content_hash: str)
     """Refuse a float model other than the one that was quantized."""
     fault = None
     if quantized.record and quantized.record.source.hash != content_hash:
-        lacks_adapter = recorded_adapter(quantized) and original.location.adapter is None
-        fault = "it lacks the --adapter that was merged" if lacks_adapter else "its content differs"
+        if adapter := original.location.adapter:
+            raise InputError(
+                f"{original.location.weights} with the adapter {adapter.weights}: not the float model that was "
+                "quantized, as its content differs. Check --adapter and --against, or quantize again."
+            )
+        fault = "it lacks the --adapter that was merged" if recorded_adapter(quantized) else "its content differs"
     elif original.graph not in (None, quantized.graph):
         fault = "its graph differs"
     elif quantized.record and quantized.config is not None and original.config is not None:

@@ -43,7 +43,9 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
-        """The size of the weight files."""
+        """The size of the weight files. With an adapter, the size that the merged model would be saved in."""
+        if self.location.adapter:
+            return sum(map(lora.saved_bytes, self.stored.values()))
         sizes = {tensor.file: tensor.stamp[0] for tensor in self.stored.values()}
         graph_apart = is_onnx(self.location.weights) and self.location.weights not in sizes
         return sum(sizes.values()) + (self.location.weights.stat().st_size if graph_apart else 0)

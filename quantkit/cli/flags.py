@@ -50,7 +50,7 @@ def loading(
 
 def adapter(
     adapter: Annotated[
-        str | None, Option(metavar="PATH|ID", help="A LoRA adapter to merge into the float model.")
+        list[str] | None, Option(metavar="PATH|ID", help="A LoRA adapter to merge into the float model.")
     ] = None,
 ) -> None:
     """Model loading"""

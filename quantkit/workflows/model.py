@@ -65,7 +65,10 @@ class Model(model.Model):
             raise InputError(f"Labels are for zero-shot classification, and this model's task is {self.task}.")
         classes, texts = class_names(labels), TextInputs(self._folder, traits)
         embedded = np.stack([row for _, row in self._outputs(list(map(texts.of_class, classes)), batch_size)])
-        task, logits = ZeroShot(traits, self._folder).classifier(classes), traits.similarity.logits
+        task, logits = (
+            ZeroShot(traits, self._folder).classifier(classes, traits.similarity.has_sigmoid),
+            traits.similarity.logits,
+        )
         images = self._outputs([Path(item) if isinstance(item, str) else item for item in items], batch_size)
         return [json_ready(task.predict(inputs, logits(row[None], embedded)[0])) for inputs, row in images]
 
@@ -96,7 +99,11 @@ class Model(model.Model):
             return [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)], False
         if not hasattr(inputs, "__iter__"):
             raise InputError(f"Expected texts, images, files or arrays, not {brief(inputs)}.")
-        return list(inputs), False
+        items = list(inputs)
+        for item in (item for item in items if isinstance(item, dict)):
+            if traits.inputs[0] not in item or not all(isinstance(value, np.ndarray) for value in item.values()):
+                raise InputError(f"Give texts, pairs of texts, images, files or arrays, not the dict {brief(item)}.")
+        return items, False
 
     @cached_property
     def _prepare(self) -> Callable[[Any], Inputs]:
@@ -107,7 +114,8 @@ class Model(model.Model):
             texts = TextInputs(self._folder, traits) if traits.similarity else None
 
             def from_media(item: Any) -> Inputs:
-                if texts and isinstance(item, str):
+                is_file = str(item).lower().endswith(modality.suffixes) and os.path.isfile(item)  # noqa: PTH113
+                if texts and isinstance(item, str) and not is_file:
                     return texts(item)
                 if is_image(item) and modality.unit == "image":
                     return modality.prepare(item, "An image")

@@ -111,7 +111,7 @@ def _foreign_pair(
     if foreign.source_hash not in (None, content_hash):
         raise InputError(
             f"{checkpoint.location.weights}: not the float model behind {where}, as its content differs. "
-            "Name the right one with --against."
+            "Name the right one with --against, and any --adapter that was merged."
         )
     return ModelPair(
         name=foreign.name,

@@ -13,7 +13,7 @@ from quantkit.architectures.registry import Factory
 from quantkit.backends import Backend
 from quantkit.backends.registry import BACKENDS
 from quantkit.base import progress
-from quantkit.base.errors import check_choice, check_count
+from quantkit.base.errors import InputError, check_choice, check_count
 from quantkit.base.units import parse_size
 from quantkit.checkpoint import Checkpoint, open_checkpoint
 from quantkit.execution import Executor
@@ -30,6 +30,12 @@ class LoadOptions:
     config: str | Path | None = None
     architecture: str | Factory | None = None
     adapter: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(given := self.adapter, list | tuple):
+            if given[1:]:
+                raise InputError("Give one --adapter. To combine several, use peft's add_weighted_adapter().")
+            object.__setattr__(self, "adapter", next(iter(given), None))
 
     def open(self, model: str | Path) -> Checkpoint:
         return open_checkpoint(model, self.revision, self.config, self.adapter)

@@ -61,6 +61,8 @@ def test_the_merged_model_is_the_float_side_and_is_found_again(base, cli, tmp_pa
     kl = cli("eval", "tuned-int8", "--data", data, "--json").json["metrics"]["kl"]["value"]
     assert 0 < kl < 0.01
     assert "lacks the --adapter" in cli("eval", "tuned-int8", "--against", "base").err
+    assert "Give one --adapter" in cli("eval", "tuned-int8", "--adapter", "tuned", "--adapter", "tuned").err
+    assert open_checkpoint(adapter).bits_per_weight == 32
     adapter.rename("moved")
     assert "--adapter" in cli("eval", "tuned-int8").err
     for flags in (["--adapter", "moved"], ["--against", "moved"], ["--against", "base", "--adapter", "moved"]):
@@ -124,7 +126,7 @@ def test_an_option_that_is_not_followed_is_refused_by_name(base, key, value):
         (None, {"base_model_name_or_path": None}, "names no base"),
         ({f"{SAVED}.lora_A.weight": A}, {}, "must have lora_A, lora_B"),
         ({f"{SAVED}.lora_A.weight": A[:, :32].copy(), f"{SAVED}.lora_B.weight": B}, {}, r"\[64, 32\] there"),
-        ({f"{SAVED}s.lora_A.weight": A, f"{SAVED}s.lora_B.weight": B}, {}, "no such weight"),
+        ({f"{SAVED}s.lora_A.weight": A, f"{SAVED}s.lora_B.weight": B}, {}, "no weight of that name"),
         ({f"{SAVED}.lora_down.weight": A}, {}, "not named as peft"),
         ({f"{SAVED}.bias": A[0]}, {}, "no LoRA tensors"),
     ],

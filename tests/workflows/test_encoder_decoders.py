@@ -59,6 +59,14 @@ def test_data_with_no_targets_is_scored_on_the_float_models_output(tmp_path):
     assert report["samples"] == len(written["tokens"])
 
 
+def test_a_context_follows_its_question_and_is_no_target(tmp_path):
+    small = quantkit.quantize(write_model("t5", tmp_path / "float"), tmp_path / "int8")
+    apart = write_rows(tmp_path / "apart.jsonl", ROWS[:1], ("question", "context"))
+    joined = write_rows(tmp_path / "joined.jsonl", [("\n".join(ROWS[0]),)])
+    first, second = (quantkit.evaluate(small, data=data).to_dict() for data in (apart, joined))
+    assert first["metrics"] == second["metrics"]
+
+
 @pytest.mark.parametrize("kind", ["t5", "whisper", "clip", "distilbert-answers"])
 def test_batch_size_threads_and_the_cache_change_no_figure(tmp_path, kind):
     small = quantkit.quantize(write_model(kind, tmp_path / "float"), tmp_path / "int8")

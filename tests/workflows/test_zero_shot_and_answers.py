@@ -45,6 +45,15 @@ def test_accuracy_is_that_of_the_nearest_prompt(tmp_path, kind):
         assert "accuracy" not in quantkit.evaluate(small, data=table).to_dict()["float"]
 
 
+def test_siglips_probabilities_are_sigmoids_and_a_files_name_is_an_image(tmp_path):
+    model, image = quantkit.load(write_model("siglip", tmp_path / "float")), write_images(tmp_path, 1)[0]
+    best = model.predict(image, labels=CLASSES)["classes"][0]
+    cosine = model.encode(str(image)) @ model.encode(f"This is a photo of {best['label']}.")
+    assert best["probability"] == pytest.approx(1 / (1 + np.exp(1.5 - np.exp(2.5) * cosine)), rel=1e-4)
+    with pytest.raises(InputError, match="not the dict"):
+        model.predict([{"text": "good"}])
+
+
 def test_the_text_towers_error_is_measured(tmp_path):
     folder = write_model("clip", tmp_path / "float")
     small = quantkit.quantize(folder, tmp_path / "text", bits=4, exclude=["vis*"])

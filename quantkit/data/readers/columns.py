@@ -94,10 +94,18 @@ class Columns:
 
     def sources_and_targets(self) -> ColumnLayout:
         """The layout of an encoder-decoder's table: its inputs as "text" and, if it has any, its targets as "pair"."""
+        is_flagged = "text" in self._chosen
         for role, wanted in (("text", names.SOURCE), ("pair", names.TARGET)):
             index = None if role in self._chosen else self._named(wanted)
             self._choose(role, index if index is not None and self._is_textual(index) else None)
-        return self.texts()
+        if "text" in self._chosen and "pair" not in self._chosen:  # a question's context is not its target
+            self._declined.add("pair")
+        layout = self.texts()
+        is_prompt = self._names[self._chosen["text"]] in names.PROMPT and not is_flagged
+        if is_prompt and (context := self._named(names.CONTEXT)) is not None:
+            unread = tuple(index for index in layout.unread if index != context)
+            return replace(layout, columns=layout.columns | {"context": context}, unread=unread)
+        return layout
 
     def files(self, label_names: Sequence[str], classes: Classes | None = None) -> ColumnLayout:
         if "file" not in self._chosen:

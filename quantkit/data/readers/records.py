@@ -68,6 +68,8 @@ class ColumnLayout:
             if names.is_empty(found[role]) or names.is_empty(found.get("pair", "-")):
                 log.skipped[f"rows with no {role}"] += 1
             else:
+                if not names.is_empty(context := found.get("context")):
+                    found[role] = f"{as_text(found[role], where)}\n{as_text(context, where)}"
                 yield Record(where, found[role], found.get("pair"), found.get("label"))
 
 

@@ -81,7 +81,7 @@ class QuestionAnswering(Task):
     def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
         ids, special = inputs["input_ids"], self._tokenizer.with_special_tokens([], [])[0]
         if not (context := context_mask(~np.isin(ids, special))).any():
-            raise InputError("Give a question and its context, with a tab between them.")
+            raise InputError("Give a question and its context: as a pair, or with a tab between them.")
         span, (starts, ends) = _best_span(output[context]), softmax(output[context].T)
         probability = float(starts[span.start] * ends[span.stop - 1])
         return {"text": self._tokenizer.decode(ids[context][span]).strip(), "probability": probability}

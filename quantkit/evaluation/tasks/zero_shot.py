@@ -33,8 +33,8 @@ class ZeroShot(Task):
     name = output_kind = "zero-shot-image-classification"
     metrics, figures = ImageClassification.metrics, ImageClassification.figures
 
-    def classifier(self, classes: tuple[str, ...]) -> ImageClassification:
-        return ImageClassification(replace(self.traits, labels=classes), self.folder)
+    def classifier(self, classes: tuple[str, ...], sigmoid: bool = False) -> ImageClassification:
+        return ImageClassification(replace(self.traits, labels=classes, multi_label=sigmoid), self.folder)
 
     def inputs(self, samples: Sequence[Sample]) -> list[Inputs]:
         return super().inputs([replace(sample, second=None) for sample in samples])
