@@ -166,12 +166,12 @@ NB_MODULE(_native, module) {
 
   nb::class_<Weights>(module, "Weights")
       .def(nb::init<Tensor>())
-      .def(nb::init<Tensor, Tensor, OptionalTensor, int64_t, int>(), "codes"_a, "scales"_a, "zero_points"_a.none(),
-           "block"_a, "bits"_a);
+      .def(nb::init<Tensor, Tensor, OptionalTensor, int64_t, int, OptionalTensor>(), "codes"_a, "scales"_a,
+           "zero_points"_a.none(), "block"_a, "bits"_a, "offsets"_a = nb::none());
   nb::class_<Transform>(module, "Transform").def(nb::init<OptionalTensor, int>(), "multipliers"_a.none(), "rotation"_a);
   nb::class_<InputPlan>(module, "InputPlan")
-      .def(nb::init<std::vector<Transform>, bool, bool, optional<float>, int32_t>(), "transforms"_a, "quantized"_a,
-           "affine"_a, "scale"_a.none(), "zero_point"_a);
+      .def(nb::init<std::vector<Transform>, bool, bool, optional<float>, int32_t, int64_t>(), "transforms"_a,
+           "quantized"_a, "affine"_a, "scale"_a.none(), "zero_point"_a, "shared_blocks"_a = 1);
   nb::class_<SharedMatrix>(module, "Matrix")
       .def(nb::init<const Engine&, const Weights&, const OptionalTensor&, InputPlan, bool>(), "engine"_a, "weights"_a,
            "bias"_a.none(), "plan"_a, "gated"_a, without_gil);

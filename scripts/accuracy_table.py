@@ -1,6 +1,6 @@
-"""Measure quantkit's presets beside llama.cpp, ONNX Runtime and OpenVINO, and write the tables in docs/accuracy.md.
+"""Measure quantkit's presets beside ONNX Runtime and OpenVINO, and write the tables in docs/accuracy.md.
 
-    python scripts/accuracy_table.py DATA WORK [--llama-cpp PROGRAMS] [--only "smollm2/*" ...]
+    python scripts/accuracy_table.py DATA WORK [--only "smollm2/*" ...]
 
 DATA holds wikitext2/{calibration,test}.txt, sst2/{calibration,dev}.tsv and images/{calibration,test}.csv. WORK keeps
 every model and figure, so a later run measures only what is missing. The peers need the `peers` extra.
@@ -8,22 +8,17 @@ every model and figure, so a later run measures only what is missing. The peers 
 
 from __future__ import annotations
 
-import argparse
-import json
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from benchmarks import encoder_peers, llama_cpp
-from benchmarks.harness import Table, made, run
+from benchmarks import encoder_peers
+from benchmarks.harness import Table, measured, table_parser, write_table
 
 import quantkit
-from quantkit.checkpoint.locate import locate
 from quantkit.data import DataOptions, Inputs, collate, open_samples
 from quantkit.formats.onnx.runner import OnnxRunner
 from quantkit.workflows.evaluate import measure
@@ -32,7 +27,7 @@ from quantkit.workflows.model_pair import open_pair
 from quantkit.workflows.options import ExecutionOptions
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "accuracy.md"
-PEER_CALIBRATION_ROWS, IMPORTANCE_WINDOWS = 32, 32
+PEER_CALIBRATION_ROWS = 32
 
 Figures = dict[str, Any]  # "bytes", "error" and "top1"
 
@@ -67,7 +62,6 @@ RECIPES: dict[str, dict[str, Any]] = {
     "int4-accurate": {"preset": "accurate", "bits": 4},
 }
 PRESETS = ("plain", "fast", "accurate")
-GGUF_KINDS = {"Q8_0": False, "Q4_K_M": True, "IQ4_NL": True, "Q4_0": True}  # whether it takes an importance matrix
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 
@@ -95,14 +89,11 @@ class OpenVinoRunner(OnnxRunner):
 class Bench:
     data: Path
     work: Path
-    programs: Path | None
     threads: int
 
     def cells(self) -> Iterator[tuple[str, Callable[[], Figures]]]:
         for name in RECIPES:
             yield f"{LANGUAGE.key}/{name}", partial(self.ours, LANGUAGE, name)
-        for kind in GGUF_KINDS:
-            yield f"{LANGUAGE.key}/{kind}", partial(self.llama_cpp, kind)
         for case in ENCODERS:
             yield from ((f"{case.key}/{name}", partial(self.ours, case, name)) for name in PRESETS)
             yield from ((f"{case.key}/{name}", partial(getattr(self, name), case)) for name in PEERS)
@@ -118,32 +109,6 @@ class Bench:
             command: Any = quantkit.search if name == "search" else quantkit.quantize
             command(case.hub_id, output, threads=self.threads, **recipe, **data)
         return self.evaluate(case, output)
-
-    def llama_cpp(self, kind: str) -> Figures:
-        """Quantize and measure with llama.cpp's own programs, on the same tokens as ours."""
-        tools = llama_cpp.LlamaCpp(self.programs or llama_cpp.build(self.work), self.work, self.threads)
-        kept = self.work / LANGUAGE.key
-        original = tools.file(locate(LANGUAGE.hub_id).weights.parent, kept, "F32")
-
-        def on_text(program: str, model: Path, text: str, windows: int, *rest: object) -> str:
-            sizes = ("-c", 512, "-b", 512, "--chunks", windows, "-t", self.threads)
-            return run(tools.programs / program, "-m", model, "-f", self.data / text, *sizes, *rest)
-
-        def importance(file: Path) -> None:
-            on_text("llama-imatrix", original, LANGUAGE.calibration, IMPORTANCE_WINDOWS, "--no-ppl", "-o", file)
-
-        def quantize(file: Path) -> None:
-            matrix = ("--imatrix", made(kept / "importance.gguf", importance)) if GGUF_KINDS[kind] else ()
-            run(tools.programs / "llama-quantize", *matrix, original, file, kind, self.threads)
-
-        def perplexity(model: Path, logits: Path, *rest: object) -> str:
-            windows = LANGUAGE.scoring["limit"]
-            return on_text("llama-perplexity", model, LANGUAGE.test, windows, "--kl-divergence-base", logits, *rest)
-
-        file = made(kept / f"{kind}-best.gguf", quantize)
-        printed = perplexity(file, made(kept / "float.logits", partial(perplexity, original)), "--kl-divergence")
-        kl, same = (float(re.findall(rf"{label}: +(\S+)", printed)[0]) for label in ("Mean +KLD", "Same top p"))
-        return {"bytes": file.stat().st_size, "error": kl, "top1": same / 100}
 
     def _peer_inputs(self, case: Case) -> tuple[Path, Path, Inputs]:
         loaded = open_model(case.hub_id)
@@ -168,7 +133,7 @@ class Bench:
 
 def language_table(results: dict[str, Figures]) -> Table:
     """The language model's table, sorted by rising error."""
-    titles = {kind: f"llama.cpp {kind}" + ", importance matrix" * takes for kind, takes in GGUF_KINDS.items()}
+    titles = {}
     for name, recipe in RECIPES.items():
         flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in recipe.items())
         titles[name] = f"`{'search' if name == 'search' else 'quantize'}{' ' * bool(flags)}{flags}`"
@@ -192,28 +157,10 @@ def encoder_table(results: dict[str, Figures]) -> Table:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--llama-cpp", type=Path, metavar="PROGRAMS", help="by default it is built in WORK")
-    parser.add_argument("--only", nargs="+", default=["*"], metavar="MODEL/NAME", help="globs of what to measure")
-    parser.add_argument("--threads", type=int, default=2)
-    arguments = parser.parse_args()
-    results = {}
-    for key, work in Bench(arguments.data, arguments.work, arguments.llama_cpp, arguments.threads).cells():
-        saved = arguments.work / "results" / f"{key}.json"
-        if not saved.exists() and any(fnmatchcase(key, pattern) for pattern in arguments.only):
-            text = json.dumps(work())
-            saved.parent.mkdir(parents=True, exist_ok=True)
-            saved.write_text(text, encoding="utf-8")
-            print(key, text, flush=True)
-        if saved.exists():
-            results[key] = json.loads(saved.read_text(encoding="utf-8"))
-    page = PAGE.read_text(encoding="utf-8")
-    for name, table in (("language", language_table(results)), ("encoders", encoder_table(results))):
-        before, mark, rest = page.partition(f"<!-- {name}: written by scripts/accuracy_table.py -->")
-        page = f"{before}{mark}\n\n{table.markdown()}\n\n{rest[rest.index('<!-- end -->') :]}"
-    PAGE.write_text(page, encoding="utf-8")
+    arguments = table_parser(__doc__).parse_args()
+    results = measured(Bench(arguments.data, arguments.work, arguments.threads).cells(), arguments.work, arguments.only)
+    write_table(PAGE, "language", language_table(results))
+    write_table(PAGE, "encoders", encoder_table(results))
 
 
 if __name__ == "__main__":

@@ -73,7 +73,6 @@ CONVERTED = (
     "granite",
     "granitemoe",
     "mixtral",
-    "qwen3_5_text",
 )
 _T = "tokenizer.ggml."
 # Changes to the keys of a valid file, as `rewritten` takes them. Some change what llama.cpp computes, and some do not.
@@ -262,16 +261,13 @@ def converted_files(bench: Bench) -> Iterator[Finding]:
     for index, (what, (kind, settings)) in enumerate(TINY.items()):
         if kind not in CONVERTED:
             continue
-        settings = settings | ({"vocab_size_per_layer_input": trained.SIZE} if kind == "gemma4_text" else {})
         original = write_model(kind, bench.work / f"theirs{index}", vocab_size=trained.SIZE, **settings)
         if kind.startswith("gemma"):
             trained.write_gemma(original)
         else:
             trained.write_sentencepiece(original, converted=kind in ("llama", "mistral"))
         file = bench.work / f"theirs{index}.gguf"
-        bench.run(
-            "convert_hf_to_gguf.py", original, "--outtype", "f32", "--outfile", file, *["--no-mtp"] * ("3_5" in kind)
-        )
+        bench.run("convert_hf_to_gguf.py", original, "--outtype", "f32", "--outfile", file)
         refused = refusal(file, original)
         expected = "gain" in what or (kind == "gemma3_text" and "usual" not in what)
         yield Finding(f"converted by llama.cpp, {what}", refused or "measured", bool(refused) == expected)

@@ -40,11 +40,13 @@ Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTenso
       inputs_(weights.width()),
       outputs_(weights.rows() / (gated ? 2 : 1)),
       block_(weights.quantized() ? weights.block : kChunk) {
-  const bool affine_inputs = plan.quantized && plan.affine, affine = affine_inputs || zero_points_;
+  const bool affine_inputs = plan.quantized && plan.affine, affine = affine_inputs || zero_points_ || weights.offsets;
   require(weights.quantized() || !plan.quantized, "A float weight takes float inputs.");
   require(!gated || weights.rows() % 2 == 0, "A gated layer needs an even number of outputs.");
   require(!affine_inputs || weights.blocks() == 1, "Affine activations need weights with one scale per channel.");
   require(-128 <= plan.zero_point && plan.zero_point <= 127, "An input's zero point must fit in 8 bits.");
+  require(!weights.offsets || (plan.quantized && !affine_inputs), "Offsets need symmetric int8 activations.");
+  require(plan.shared_blocks > 0 && weights.blocks() % plan.shared_blocks == 0, "Whole runs of blocks share a scale.");
   for (const Transform& transform : transforms_) transform.check_width(inputs_);
   if (bias) bias->expect(Dtype::f32, {weights.rows()});
 
@@ -60,6 +62,7 @@ Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTenso
       .fixed = plan.scale.has_value(),
       .scale = plan.scale.value_or(0),
       .zero_point = plan.zero_point,
+      .shared_blocks = plan.shared_blocks,
   };
   const int scale_bytes = !weights.quantized() ? 0 : (half_scales_ ? 2 : 4) + (zero_points_ ? 2 : 0);
   panel_block_bytes_ = panel_width() * (scale_bytes + span * bits_of(storage_) / 8);
@@ -69,6 +72,7 @@ Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTenso
 
   panels_ = lasting_buffer(checked_product({panels(), panel_bytes()}));
   bias_.resize(panels() * panel_width());
+  if (weights.offsets) offsets_.resize(bias_.size() * quant_.blocks);
   if (affine_inputs) column_sums_.resize(bias_.size());
   engine.pool().run_ranges(panels(), (64 << 10) / panel_bytes(), [&](int64_t begin, int64_t end) {
     for (int64_t panel = begin; panel < end; ++panel) pack_panel(weights, floats_or_null(bias), panel);
@@ -138,6 +142,11 @@ Epilogue Matrix::epilogue(const float* sums, int64_t row, int rows, int64_t pane
   };
 }
 
+void Matrix::add_offsets(const uint8_t* group, int rows, int64_t panel, float* sums) const {
+  if (!offsets_.empty())
+    integers_->add_offsets(quant_, group, &offsets_[panel * quant_.blocks * panel_width()], rows, sums);
+}
+
 void Matrix::complete(TileKernel multiply, const Tile& tile, const Epilogue& ending) const {
   const Done done = integers_ && integers_->whole ? integers_->whole(tile, ending) : Done::nothing;
   if (done == Done::nothing) multiply(tile, ending.rows);
@@ -157,7 +166,9 @@ int64_t Matrix::multiply_streams(const uint8_t* group, int rows, int64_t first_p
       kernel()(tile, rows);
     }
     for (int stream = 0; stream < count; ++stream) {
-      floats_.finish(epilogue(sums + stream * rows * panel_width(), 0, rows, panel + stream * length, destination));
+      float* own = sums + stream * rows * panel_width();
+      add_offsets(group, rows, panel + stream * length, own);
+      floats_.finish(epilogue(own, 0, rows, panel + stream * length, destination));
     }
   }
   return first_panel + count * length;
@@ -222,7 +233,13 @@ void Matrix::multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destina
     if (destination) {
       const Epilogue ending = epilogue(tile.sums, row, height, panel, *destination);
       results.aim(prefetches, ending.out);
-      complete(multiply, tile, ending);
+      if (offsets_.empty()) {
+        complete(multiply, tile, ending);
+      } else {
+        multiply(tile, height);
+        add_offsets(tile.inputs - (quant_.blocks - tile.blocks) * group_block_bytes_, height, panel, tile.sums);
+        floats_.finish(ending);
+      }
     } else {
       multiply(tile, height);
     }

@@ -75,6 +75,7 @@ class Matrix {
   TileKernel kernel() const { return integers_ ? integers_->tile : floats_.tile[int(storage_)]; }
   Tile tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, float* sums) const;
   Epilogue epilogue(const float* sums, int64_t row, int rows, int64_t panel, const Destination& to) const;
+  void add_offsets(const uint8_t* group, int rows, int64_t panel, float* sums) const;
   void complete(TileKernel multiply, const Tile& tile, const Epilogue& ending) const;
   int64_t multiply_streams(const uint8_t* group, int rows, int64_t first_panel, int64_t end_panel,
                            const Destination& destination) const;
@@ -91,7 +92,8 @@ class Matrix {
   int64_t panel_block_bytes_, group_block_bytes_, slab_blocks_;
   Buffer panels_;
   std::vector<float> bias_;           // [panel][column]
-  std::vector<int32_t> column_sums_;  // likewise, for affine inputs
+  std::vector<float> offsets_;        // [panel][block][column], where the weights have them
+  std::vector<int32_t> column_sums_;  // [panel][column], for affine inputs
 };
 
 }  // namespace qk

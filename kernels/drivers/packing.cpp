@@ -91,6 +91,10 @@ void Matrix::pack_panel(const Weights& weights, const float* bias, int64_t panel
       std::memcpy(copy, row + from, std::min(block_ * item, row_bytes - from));
     }
     if (bias) bias_[panel * columns + column] = bias[source];
+    for (int64_t block = 0; weights.offsets && block < quant_.blocks; ++block) {
+      offsets_[(panel * quant_.blocks + block) * columns + column] =
+          weights.offsets->floats()[source * quant_.blocks + block];
+    }
     if (!column_sums_.empty()) column_sums_[panel * columns + column] = column_sum(weights, source, quant_.span);
   }
 

@@ -57,6 +57,7 @@ void dequantize_row(const Weights& embedding, int64_t row, float* out) {
     const int zero_point = embedding.zero_points ? embedding.zero_points->as<int8_t>()[block] : 0;
     for (int64_t at = start, end = std::min(width, start + embedding.block); at < end; ++at) {
       out[at] = float(codes[at] - zero_point) * scale;
+      if (embedding.offsets) out[at] += embedding.offsets->floats()[block];
     }
   }
 }

@@ -25,10 +25,12 @@ Storage float_storage(Dtype dtype) {
 Weights::Weights(Tensor floats)
     : values(checked_matrix(std::move(floats))), storage(float_storage(values.dtype)), block(width()) {}
 
-Weights::Weights(Tensor codes, Tensor scales, OptionalTensor zero_points, int64_t block, int bits)
+Weights::Weights(Tensor codes, Tensor scales, OptionalTensor zero_points, int64_t block, int bits,
+                 OptionalTensor offsets)
     : values(checked_matrix(std::move(codes))),
       scales(std::move(scales)),
       zero_points(std::move(zero_points)),
+      offsets(std::move(offsets)),
       storage(bits == 4 ? Storage::int4 : Storage::int8),
       block(std::min(block, width())) {
   require(block > 0 && (bits == 4 || bits == 8), "Quantized values have 4 or 8 bits, and blocks at least one value.");
@@ -36,6 +38,7 @@ Weights::Weights(Tensor codes, Tensor scales, OptionalTensor zero_points, int64_
   const Shape grid{rows(), blocks()};
   this->scales.expect(this->scales.dtype == Dtype::f16 ? Dtype::f16 : Dtype::f32, grid);
   if (this->zero_points) this->zero_points->expect(Dtype::i8, grid);
+  if (this->offsets) this->offsets->expect(Dtype::f32, grid);
 }
 
 void Transform::check_width(int64_t width) const {

@@ -8,10 +8,10 @@
 
 namespace qk {
 
-// A row-major matrix: floats, or int8 codes with a scale, and perhaps a zero point, for each block of a row.
+// A row-major matrix: floats, or int8 codes with a scale, and perhaps a zero point or offset, for each block of a row.
 struct Weights {
   explicit Weights(Tensor floats);
-  Weights(Tensor codes, Tensor scales, OptionalTensor zero_points, int64_t block, int bits);
+  Weights(Tensor codes, Tensor scales, OptionalTensor zero_points, int64_t block, int bits, OptionalTensor offsets);
 
   bool quantized() const { return storage == Storage::int8 || storage == Storage::int4; }
   int64_t rows() const { return values.shape[0]; }
@@ -21,6 +21,7 @@ struct Weights {
   Tensor values;
   Tensor scales;
   OptionalTensor zero_points;
+  OptionalTensor offsets;  // floats that are added to the scaled codes
   Storage storage;
   int64_t block;  // at most the width
 };
@@ -43,6 +44,7 @@ struct InputPlan {
   bool affine = false;
   std::optional<float> scale;  // given where it is static
   int32_t zero_point = 0;
+  int64_t shared_blocks = 1;  // so many consecutive blocks share one dynamic scale
 };
 
 }  // namespace qk

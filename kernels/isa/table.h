@@ -37,7 +37,7 @@ enum class Activation { none, relu, gelu, gelu_tanh, silu, tanh, sigmoid, quick_
 enum class Storage { f32, f16, bf16, int8, int4 };
 constexpr int kStorages = 5;
 
-// `sum` and `zero_point` are present only where the weights or the inputs are affine.
+// `sum` and `zero_point` are present only where the weights have offsets, or the weights or the inputs are affine.
 struct BlockHeader {
   int32_t start[kGroupRows];  // ActivationQuant::start_bias - ActivationQuant::offset * sum: what the integer sums
                               // start from
@@ -57,6 +57,7 @@ struct ActivationQuant {
   bool fixed;  // static: `scale` and `zero_point` are given
   float scale;
   int32_t zero_point;
+  int64_t shared_blocks = 1;  // so many consecutive blocks share one dynamic, symmetric scale
 };
 
 // The scales of a group's rows, where they were found beforehand.
@@ -173,6 +174,8 @@ struct IntegerKernels {
   TileKernel tile;
   // A quicker way to the same bits as `tile` and `finish`, for a full group with a scale per channel. May be null.
   Done (*whole)(const Tile&, const Epilogue&);
+  // Adds each block's dequantized sum of inputs times its offsets[block][2 * lanes] to a panel's sums.
+  void (*add_offsets)(const ActivationQuant&, const uint8_t* group, const float* offsets, int rows, float* sums);
   // Rows that lie `stride` floats apart. Dynamic affine inputs need `known` scales.
   void (*quantize_group)(const ActivationQuant&, const float* x, int64_t stride, int rows, const RowScales* known,
                          uint8_t* group);

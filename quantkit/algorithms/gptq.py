@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.algorithms.base import Algorithm, Statistic, WeightJob
-from quantkit.algorithms.scale_search import Grid, ScaleSearch, best_candidate
+from quantkit.algorithms.scale_search import Candidates, Grid, ScaleSearch, best_candidate
 from quantkit.execution.blas import single_threaded
 from quantkit.quant import InputPlan, Scheme
 from quantkit.quant.arrays import Array, namespace, to_device
@@ -40,7 +40,7 @@ class Gptq(Algorithm):
         moments, matrix, scheme = job.moments, job.matrix, search.scheme
         if moments is None or moments.hessian is None:
             return None
-        group_size = scheme.block_size if scheme.granularity == "block" else None
+        group_size = scheme.block_size if scheme.granularity in ("block", "tile") else None
         factor = HessianFactor.of(moments.hessian, moments.hessian_samples, job.plan, matrix.inputs, group_size)
         if factor is None:
             return None
@@ -57,13 +57,17 @@ class GptqSolver:
         """A group's scale is searched when its turn comes. Any other scale is fixed beforehand."""
         weight_rows, scheme = weights.reshape(-1, len(self.factor.order)), self.search.scheme
         if scheme.granularity == "block":
-            codes, grid = quantize_columns(weight_rows, self.factor, scheme, self.search.candidates)
+            codes, grid = quantize_columns(weight_rows, self.factor, scheme, self.search.candidates_for(weight_rows))
             return codes.reshape(weights.shape), grid.reshape((*weights.shape[:2], -1))
         grid = self.search.best_grid(weights)
+        if scheme.granularity == "tile":
+            tiles = grid[namespace(weights).arange(len(weights)) // scheme.block_size, 0]
+            codes, _ = quantize_columns(weight_rows, self.factor, scheme, lambda _, tile, __: tiles[None, :, tile])
+            return codes.reshape(weights.shape), grid
         of_each_row = grid[
             namespace(weight_rows).arange(len(weight_rows)) // (len(weight_rows) // len(grid.scales))
         ].reshape((1, -1))
-        codes, _ = quantize_columns(weight_rows, self.factor, scheme, lambda targets: of_each_row)
+        codes, _ = quantize_columns(weight_rows, self.factor, scheme, lambda *_: of_each_row)
         return codes.reshape(weights.shape), grid
 
 
@@ -116,7 +120,7 @@ def _activation_order(diagonal: np.ndarray, inputs: int, group_size: int | None)
 
 
 def quantize_columns(
-    weight_rows: Array, factor: HessianFactor, scheme: Scheme, candidates: Callable[[Array], Grid]
+    weight_rows: Array, factor: HessianFactor, scheme: Scheme, candidates: Candidates
 ) -> tuple[Array, Grid]:
     """The codes of [count, width] weights, and the [count, column batches] grids in their stored order.
 
@@ -130,16 +134,18 @@ def quantize_columns(
             diagonal_block = xp.triu(upper[span, span])
             earlier_error = xp.ascontiguousarray(upper[: span.start, span]).T @ errors[: span.start]
             targets = weights[span] + xp.linalg.inv(diagonal_block).T @ earlier_error
-            values, grid = _quantize_column_batch(
-                targets, diagonal_block, factor.diagonal[span], candidates(targets), scheme
-            )
+            grids = candidates(targets, int(order[span].min()) // scheme.block_size, factor.diagonal[span])
+            values, grid = _quantize_column_batch(targets, diagonal_block, factor.diagonal[span], grids, scheme)
             errors[span] = weights[span] - values * grid.scales
+            if grid.offsets is not None:
+                errors[span] -= grid.offsets
             encoded = scheme.format.encode(values)
             codes[xp.asarray(order[span])] = encoded if grid.zero_points is None else encoded + grid.zero_points
             chosen[int(order[span].min())] = grid
     stored = [chosen[first] for first in sorted(chosen)]
     zero_points = xp.stack([grid.zero_points for grid in stored]).T if scheme.affine else None
-    return codes.T, Grid(xp.stack([grid.scales for grid in stored]).T, zero_points)
+    offsets = xp.stack([grid.offsets for grid in stored]).T if scheme.format.has_offsets else None
+    return codes.T, Grid(xp.stack([grid.scales for grid in stored]).T, zero_points, offsets)
 
 
 def _quantize_column_batch(
@@ -148,7 +154,8 @@ def _quantize_column_batch(
     """Run GPTQ under every candidate grid at once, and keep each output's best. Values are in units of their scale."""
     xp, (tried, count) = namespace(targets), grids.scales.shape
     # Row k holds its target until it is quantized, and then its error.
-    errors = (targets[:, None] / divisors(grids.scales)).reshape(len(targets), -1)
+    shifted = targets[:, None] if grids.offsets is None else targets[:, None] - grids.offsets
+    errors = (shifted / divisors(grids.scales)).reshape(len(targets), -1)
     values, compensated = xp.empty_like(errors), xp.empty_like(errors)
     nearest = scheme.format.nearest(grids.reshape((-1,)).zero_points, scheme.affine)
     columns = xp.ascontiguousarray(diagonal_block.T)

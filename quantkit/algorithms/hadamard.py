@@ -33,5 +33,9 @@ class HadamardRotation(Algorithm):
 def _size(tensor: TensorInfo, settings: Settings) -> int:
     """The largest power of two that divides the input channels and the block size."""
     scheme = settings.scheme_for(tensor)
-    spans = [tensor.shape[tensor.input_axis], *([scheme.block_size] if scheme.granularity == "block" else [])]
+    block = scheme.format.input_block or scheme.block_size
+    spans = [
+        tensor.shape[tensor.input_axis],
+        *([block] if scheme.granularity in ("block", "tile") else []),
+    ]
     return min(settings.rotation_size, *(span & -span for span in spans))

@@ -23,6 +23,7 @@ from quantkit.checkpoint.stored import StoredTensor
 from quantkit.execution import Threads
 from quantkit.quant import QTensor, Scheme, headroom, quantization
 from quantkit.quant.arrays import Array, namespace, to_device
+from quantkit.quant.ggml_layout import own_layout
 from quantkit.quant.scale_format import overflows_f16
 
 # Rows in a tile: enough to outweigh Python's cost for each column, and on the CPU few enough for the cache.
@@ -45,10 +46,13 @@ class Quantizer:
         def quantize_tile(outputs: slice) -> QTensor:
             codes, grid = solver.solve(self._weights(job, outputs))
             scales = grid.scales.astype(np.float16 if scheme.scale_dtype == "f16" else np.float32)
-            tile = QTensor(codes, scales, grid.zero_points, scheme, scheme.block_shape(codes.shape)).to("cpu")
+            tile = QTensor(codes, scales, grid.zero_points, scheme, search.block_shape(codes.shape), grid.offsets).to(
+                "cpu"
+            )
             return headroom.clip_pairs(tile, -1) if search.keeps_headroom else tile
 
-        spans = matrix.spans(max(TILE_ROWS[self.device] // solver.rows_per_output, 1))
+        unit = scheme.block_size if scheme.granularity == "tile" else 1
+        spans = matrix.spans(max(TILE_ROWS[self.device] // solver.rows_per_output // unit, 1) * unit)
         tiles = Threads(min(self.threads, len(spans))).map(quantize_tile, spans)
         dtype = matrix.source.dtype if isinstance(matrix.source, StoredTensor) else "F32"
         plan = replace(job.plan, transforms=job.plan.transforms[1:] if job.folded else job.plan.transforms)
@@ -93,6 +97,10 @@ def _stored_scheme(job: WeightJob) -> Scheme:
 
 def _stored_parts(tiles: Iterable[QTensor], matrix: Matrix, scheme: Scheme) -> Iterator[tuple[str, np.ndarray]]:
     """The tiles' codes, scales and zero points, by name and in the file's layout."""
+    if layout := own_layout(scheme.format):
+        for tile in tiles:
+            yield "blocks", layout.pack(tile.codes[:, 0], tile.scales, tile.offsets)
+        return
     chunks: Iterable[tuple[str, np.ndarray]] = (
         (name, getattr(tile, name))
         for index, tile in enumerate(tiles)

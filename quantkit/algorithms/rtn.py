@@ -21,7 +21,9 @@ class RoundToNearest:
     def solve(self, weights: Array) -> tuple[Array, Grid]:
         scheme = self._search.scheme
         importance = None if self._importance is None else to_device(self._importance, device_of(weights))
-        grid, block_shape = self._search.best_grid(weights, importance), scheme.block_shape(weights.shape)
+        grid, block_shape = self._search.best_grid(weights, importance), self._search.block_shape(weights.shape)
+        if grid.offsets is not None:
+            return quantization.quantize_with_offsets(weights, grid.scales, grid.offsets, block_shape, scheme), grid
         return quantization.quantize_blocks(weights, grid.scales, grid.zero_points, block_shape, scheme), grid
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,10 @@ import numpy as np
 from quantkit.algorithms.ranges import range_estimator
 from quantkit.quant import Scheme, blocks, headroom, quantization
 from quantkit.quant.arrays import Array, Shape, namespace, to_device
+from quantkit.quant.ggml_search import GgmlSearch
+from quantkit.quant.number_formats import GgmlFormat
 from quantkit.quant.scale_format import round_to_f16
+from quantkit.quant.scheme import grid_shape
 from quantkit.quant.settings import Settings
 
 _SEARCH_ELEMENTS = 1 << 15  # with their temporaries, these stay in a core's L2 cache
@@ -17,16 +21,24 @@ _SEARCH_ELEMENTS = 1 << 15  # with their temporaries, these stay in a core's L2 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """A quantization grid for each block: its scale, rounded as it will be stored, and its zero point."""
+    """A quantization grid for each block: its scale, rounded as it will be stored, and its zero point or offset."""
 
     scales: Array  # float32
     zero_points: Array | None
+    offsets: Array | None = None
+
+    def map(self, change: Callable[[Array], Array]) -> Grid:
+        return Grid(*(None if part is None else change(part) for part in (self.scales, self.zero_points, self.offsets)))
 
     def __getitem__(self, index: object) -> Grid:
-        return Grid(self.scales[index], None if self.zero_points is None else self.zero_points[index])
+        return self.map(lambda part: part[index])
 
     def reshape(self, shape: Shape) -> Grid:
-        return Grid(self.scales.reshape(shape), None if self.zero_points is None else self.zero_points.reshape(shape))
+        return self.map(lambda part: part.reshape(shape))
+
+
+# The grids to try on [block size, count] weights, given also the block's index in a row and each column's importance.
+Candidates = Callable[[Array, int, Array], Grid]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +49,11 @@ class ScaleSearch:
     scheme: Scheme
     keeps_headroom: bool = False
     per_tensor: Grid | None = None  # found beforehand, as no tile holds the whole tensor
+
+    def block_shape(self, shape: Shape) -> Shape:
+        """Of weights that are [outputs, kernel positions, inputs]."""
+        size = self.scheme.block_size
+        return (size, 1, size) if self.scheme.granularity == "tile" else self.scheme.block_shape(shape)
 
     def grid_for(self, low: Array, high: Array) -> Grid:
         scheme, scale_format = self.scheme, self.settings.scale_format
@@ -53,21 +70,39 @@ class ScaleSearch:
         with np.errstate(over="ignore", under="ignore"):
             return self.grid_for(xp.nan_to_num(lows), xp.nan_to_num(highs))
 
+    def candidates_for(self, weight_rows: Array) -> Candidates:
+        """For quantizing these rows a block at a time. The scales of any super-blocks are fixed here, beforehand."""
+        if not isinstance(self.scheme.format, GgmlFormat):
+            return lambda columns, block, importance: self.candidates(columns)
+        supers = (search := GgmlSearch(self.scheme.format)).super_scales(weight_rows)
+
+        def candidates(columns: Array, block: int, importance: Array) -> Grid:
+            own = supers and (supers[0][:, block], None if supers[1] is None else supers[1][:, block])
+            scales, offsets = search.candidates(columns, (importance / importance.mean())[:, None], own)
+            return Grid(scales, None, offsets)
+
+        return candidates
+
     def best_grid(self, weights: Array, importance: Array | None = None) -> Grid:
         """The best grids for RTN on [outputs, kernel positions, inputs]. `importance` weighs each input's error."""
         if self.per_tensor is not None:
             return self.per_tensor[:, None, None]
-        xp, block_shape = namespace(weights), self.scheme.block_shape(weights.shape)
-        split = blocks.split(weights, block_shape)
-        shape = split.shape[::2]
-        columns = xp.ascontiguousarray(split.reshape(np.prod(shape), -1).T)
+        if isinstance(self.scheme.format, GgmlFormat):
+            scales, offsets = GgmlSearch(self.scheme.format).best(weights[:, 0], importance)
+            return Grid(scales, None, offsets)[:, None]
+        xp, block_shape = namespace(weights), self.block_shape(weights.shape)
+        shape = grid_shape(weights.shape, block_shape)
+
+        def as_columns(values: Array) -> Array:
+            return blocks.split(values, block_shape).transpose(1, 3, 5, 0, 2, 4).reshape(-1, np.prod(shape))
+
+        columns = xp.ascontiguousarray(as_columns(weights))
         grids = self.candidates(columns)
         if len(grids.scales) == 1:
             grid = grids[0]
         else:
             if importance is not None:
-                importance = blocks.split(xp.broadcast_to(importance, weights.shape), block_shape)
-                importance = importance.reshape(np.prod(shape), -1).T
+                importance = as_columns(xp.broadcast_to(importance, weights.shape))
             errors = self._squared_errors(columns, grids, importance)
             grid = grids[best_candidate(errors, grids.scales), xp.arange(columns.shape[1])]
         if self.keeps_headroom:

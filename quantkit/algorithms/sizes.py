@@ -66,4 +66,6 @@ def _plain(settings: Settings) -> Settings:
 def _can_widen(tensor: TensorInfo, settings: Settings | None) -> bool:
     if settings is None or tensor.role == "head" or settings.scheme_for(tensor).granularity != "block":
         return False
+    if settings.scheme.format.fixed_block:
+        return False
     return tensor.shape[tensor.input_axis] % (2 * settings.block_size) == 0

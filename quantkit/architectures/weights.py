@@ -249,11 +249,17 @@ class Weights:
 
     def warn_of_ignored(self) -> None:
         """Warn of unused tensors, such as a head or further layers: the config may be another model's."""
-        if ignored := [name for name in self.unused() if not _IGNORED.search(name)]:
+        if ignored := [name for name in self.unused() if not (_IGNORED.search(name) or self._is_zero_bias(name))]:
             warn(
                 f"{self._where}: the config has no place for {counted(len(ignored), 'tensor')}, such as "
                 f"{brief(ignored[0])}. The model runs without them."
             )
+
+    def _is_zero_bias(self, name: str) -> bool:
+        """AutoGPTQ gives each layer that has no bias one of zeros."""
+        source = self.tensors[name]
+        is_bias = name.endswith(".bias") and isinstance(source, StoredTensor) and source.dtype in FLOAT_DTYPES
+        return is_bias and not np.any(np.asarray(source.load()))
 
     def warn_of_dequantized(self) -> None:
         if names := self.dequantized:

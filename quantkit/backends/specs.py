@@ -54,6 +54,7 @@ class LinearSpec:
     """A linear layer. `weight` is [out, in]. If it has blocks of (1, n), activations are quantized in those too.
 
     A `gated` weight stacks the gate and up projections, as in SwiGLU: the result is activation(gate) * up.
+    With `input_block`, a multiple of n, that many activations share a scale. A weight with offsets needs int8 ones.
     """
 
     weight: Weight
@@ -61,6 +62,7 @@ class LinearSpec:
     plan: InputPlan = field(default_factory=InputPlan)
     gated: bool = False
     paths: tuple[str, ...] = ()
+    input_block: int | None = None
 
     def __post_init__(self) -> None:
         _prepare_weight(self, 2)
@@ -68,6 +70,22 @@ class LinearSpec:
         _check_accumulator(self.weight, self.plan)
         if self.gated and self.weight.shape[0] % 2:
             raise InputError("A gated layer needs an even number of outputs.")
+        if self.has_offsets and self.plan.activations == "float":
+            raise InputError("A weight with offsets needs int8 activations.")
+
+    @property
+    def has_offsets(self) -> bool:
+        return isinstance(self.weight, QTensor) and self.weight.offsets is not None
+
+    @property
+    def shared_blocks(self) -> int:
+        """How many of the weight's blocks share one scale of the activations."""
+        is_shared = self.input_block and self.plan.activations == "dynamic"
+        return (
+            (self.input_block or 1) // self.weight.block_shape[1]
+            if is_shared and isinstance(self.weight, QTensor)
+            else 1
+        )
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-1], self.weight.shape[0] // (2 if self.gated else 1))

@@ -31,7 +31,7 @@ def completed_folder(own: Path | None, lender: Path) -> Path:
         warn(f"--config lends only what a model lacks, so nothing of {lender} is used: {own} has its own config.json.")
         return own
     progress.note(f"Keeping {', '.join(kept)} of {own}, and borrowing {', '.join(borrowed)} from {lender}.")
-    return _copy_to_cache({name: own / name for name in kept} | {name: lender / name for name in borrowed})
+    return copy_to_cache({name: own / name for name in kept} | {name: lender / name for name in borrowed})
 
 
 def adapted_folder(adapter: Path, base: Path, config_changes: dict[str, Any]) -> Path:
@@ -45,11 +45,11 @@ def adapted_folder(adapter: Path, base: Path, config_changes: dict[str, Any]) ->
         rest = [name for name in rest if base / name not in pipeline and (base / name).parent not in modules]
     files = {name: adapter / name for name in own} | {name: base / name for name in rest}
     if not config_changes:
-        return _copy_to_cache(files)
+        return copy_to_cache(files)
     with atomic.temporary_folder() as scratch:
         config = read_json_object(files["config.json"]) | config_changes
         (scratch / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        return _copy_to_cache(files | {"config.json": scratch / "config.json"})
+        return copy_to_cache(files | {"config.json": scratch / "config.json"})
 
 
 def _json_or_empty(file: Path) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def _missing(own: Path, kept: list[str], lender: Path) -> list[str]:
     ]
 
 
-def _copy_to_cache(files: dict[str, Path]) -> Path:
+def copy_to_cache(files: dict[str, Path]) -> Path:
     """Copy the files into one cache folder, named after their content."""
     content = {name: sidecars.checksum(file) for name, file in sorted(files.items())}
     folder = cache_folder() / "configs" / xxhash.xxh3_64_hexdigest(ascii(content).encode())

@@ -173,7 +173,9 @@ class FileLayout:
         self.file = file
         self._entries: dict[str, Any] = {}
         end = 0
-        for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: (-DTYPES[item[1][0]].itemsize, item[0])):
+        for name, (dtype, shape) in sorted(
+            tensors.items(), key=lambda item: (-stored_bytes(item[1][0], (1,)), item[0])
+        ):
             begin, end = end, end + stored_bytes(dtype, shape)
             self._entries[name] = {"data_offsets": [begin, end], "dtype": dtype, "shape": list(shape)}
         self._length = len(self.header(metadata))

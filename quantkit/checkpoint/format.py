@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,14 @@ from quantkit.checkpoint.container import Header
 from quantkit.checkpoint.stored import FLOAT_DTYPES, StoredTensor
 from quantkit.quant import InputPlan, QTensor, Rotate, Scheme, Smooth
 from quantkit.quant.arrays import Shape
+from quantkit.quant.ggml_layout import own_layout
 from quantkit.quant.inputs import Transform
+from quantkit.quant.matrices import from_blocks
+from quantkit.quant.number_formats import INT4, INT8
 from quantkit.quant.scheme import grid_shape
 from quantkit.quant.serial import parse_layout
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest
 MANIFEST_KEY = "quantkit"
 CHECKSUM_KEY = "quantkit_checksum"
 GRAPH_TENSOR = "quantkit.graph"  # the bytes of an imported model's ONNX graph
@@ -73,6 +76,8 @@ class QTensorMetadata:
         }
         if scheme.affine:
             parts["zero_points"] = ("I8", grid)
+        if layout := own_layout(scheme.format):
+            parts = {"blocks": ("U8", (self.shape[1 - self.input_axis], layout.row_bytes(self.shape[self.input_axis])))}
         return parts | {suffix: ("F32", values.shape) for suffix, values in self.multipliers().items()}
 
     def multipliers(self) -> dict[str, Any]:
@@ -126,12 +131,15 @@ class StoredQTensor:
         return sum(part.nbytes for part in self.parts.values())
 
     def load(self, mapped: bool = False) -> QTensor:
+        if "blocks" in self.parts:
+            weight = from_blocks(self.parts["blocks"].load(mapped), self.scheme)
+            return weight if self.description.input_axis else weight.transpose()
         codes = self.scheme.format.unpack(self.parts["codes"].load(mapped), self.shape)
         zero_points = self.parts["zero_points"].load() if self.scheme.affine else None
         return QTensor(codes, self.parts["scales"].load(mapped), zero_points, self.scheme, self.description.block_shape)
 
     def check_unchanged(self) -> None:
-        self.parts["codes"].check_unchanged()
+        next(iter(self.parts.values())).check_unchanged()
 
 
 @dataclass(frozen=True)
@@ -143,12 +151,18 @@ class Manifest:
     checksums: dict[str, str]  # of every plain tensor in the file
 
 
+def format_version(schemes: Iterable[Scheme]) -> int:
+    """The oldest version that holds tensors of these schemes."""
+    return 1 if all(each.format in (INT8, INT4) and each.granularity != "tile" for each in schemes) else 2
+
+
 def metadata(
     record: QuantizationRecord, tensor_metadata: Mapping[str, QTensorMetadata], checksums: Mapping[str, str]
 ) -> dict[str, str]:
     """A file's metadata, with its header's checksum still blank."""
     tensors = {name: description.to_dict() for name, description in tensor_metadata.items()}
-    manifest = {"format_version": FORMAT_VERSION, **asdict(record), "tensors": tensors, "checksums": checksums}
+    version = format_version(description.scheme for description in tensor_metadata.values())
+    manifest = {"format_version": version, **asdict(record), "tensors": tensors, "checksums": checksums}
     return {MANIFEST_KEY: json.dumps(manifest, sort_keys=True, separators=(",", ":")), CHECKSUM_KEY: BLANK_CHECKSUM}
 
 
@@ -180,7 +194,7 @@ def read_manifest(path: Path, header: Header) -> Manifest | None:
         raise InputError(f"{path}: format version {version} needs a newer quantkit; this one reads {FORMAT_VERSION}.")
     checksum = header.metadata.get(CHECKSUM_KEY, "")
     if (
-        version != FORMAT_VERSION
+        version not in (1, FORMAT_VERSION)
         or xxhash.xxh3_64_hexdigest(_replace_checksum(header.raw, checksum, BLANK_CHECKSUM)) != checksum
     ):
         raise damaged
@@ -220,6 +234,8 @@ def _parse_qtensor(name: str, entry: object, stored: dict[str, StoredTensor]) ->
     entry = _fields(entry, what, **layout, input_axis=int, dtype=str, activations=dict, transforms=list)
     scheme, shape, block_shape = parse_layout({key: entry[key] for key in layout})
     axis = check_count(f"{what}: the input axis", entry["input_axis"], low=0, high=len(shape) - 1)
+    if own_layout(scheme.format) and (len(shape) != 2 or 0 in shape or block_shape != scheme.block_shape(shape, axis)):
+        raise InputError(f"{what} is not a matrix in the blocks of {scheme}.")
     check_choice(f"{what}: the dtype", entry["dtype"], FLOAT_DTYPES)
 
     def part(suffix: str, dtype: str, part_shape: Shape) -> StoredTensor:

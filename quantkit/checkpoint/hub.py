@@ -1,4 +1,4 @@
-"""Fetching a model from the Hugging Face Hub into its cache: safetensors, ONNX and text files only."""
+"""Fetching a model from the Hugging Face Hub into its cache: safetensors, ONNX, GGUF and text files only."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from quantkit.base.errors import InputError, QuantkitError, is_full_disk, warn
 from quantkit.checkpoint import sidecars
 
-_SIDECARS = [*sidecars.PATTERNS, "adapter_config.json", "quantkit.json"]
+_SIDECARS = [*sidecars.PATTERNS, "adapter_config.json", "quantize_config.json", "quantkit.json"]
 _ESSENTIAL = ["config.json", "modules.json", "tokenizer.json"]  # a cache that lacks one of these is another model
 _USUAL_WEIGHTS = [
     f"{stem}{ending}"
@@ -26,7 +26,7 @@ USUAL_ONNX = ("model.onnx", "onnx/model.onnx")  # read where there are no safete
 def download(repository: str, revision: str | None, weights: bool) -> Path:
     """Download `org/name` or `org/name/path`, and return its path in the snapshot folder, named after the commit."""
     parts = repository.split("/")
-    file = parts.pop() if parts[2:] and repository.endswith((".safetensors", ".json", ".onnx")) else ""
+    file = parts.pop() if parts[2:] and repository.endswith((".safetensors", ".json", ".onnx", ".gguf")) else ""
     if file.endswith(".onnx") and parts[2:][-1:] == ["onnx"]:  # its config is one folder up
         file = f"{parts.pop()}/{file}"
     source = _HubRepository("/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:]), revision)
@@ -47,6 +47,7 @@ class _HubRepository:
     def fetch_model(self, file: str, weights: bool) -> Path:
         wanted = [file, file.replace(".safetensors.index.json", "-*-of-*.safetensors")] if file else _USUAL_WEIGHTS
         wanted = _with_external_data(file) if file.endswith(".onnx") else wanted
+        wanted = [file.replace("-00001-of-", "-?????-of-")] if file.endswith(".gguf") else wanted
         snapshot = self._fetch([*_ESSENTIAL, *wanted * weights], optional=_SIDECARS)
         # The other files are asked for by commit, as a branch may move between two requests.
         folder, pinned = snapshot / self.prefix, replace(self, revision=snapshot.name)
@@ -105,7 +106,7 @@ class _HubRepository:
         if found := next((name for name in here if name.endswith(".gguf")), None):
             return (
                 f"has GGUF files such as {found}, and no safetensors weights. Give the model that they were made "
-                "from, or download one and measure it with `quantkit eval FILE --against FLOAT`."
+                f"from, or measure one with `quantkit eval {self.repository}/{found} --against FLOAT`."
             )
         return "has no safetensors weights on the hub, and quantkit never loads pickles."
 

@@ -125,11 +125,15 @@ def physical(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
+def is_hub_path(model: str | Path) -> bool:
+    """Whether `model` reads as org/name/path, and is not a local path."""
+    return isinstance(model, str) and bool(_HUB_PATH.fullmatch(model)) and not os.path.exists(Path(model).parts[0])  # noqa: PTH110
+
+
 def _as_hub_id(model: str | Path) -> str:
     text, path = str(model), Path(model)
     whole = _HUB_ID.fullmatch(text) and not text.lower().endswith(_FILE_SUFFIXES)
-    part = _HUB_PATH.fullmatch(text) and not os.path.exists(path.parts[0])  # noqa: PTH110
-    if isinstance(model, Path) or not (whole or part):
+    if isinstance(model, Path) or not (whole or is_hub_path(model)):
         raise InputError(f"{model}: no such file or folder.{_similar_name(path)}")
     return text
 
@@ -157,6 +161,8 @@ def _local(path: Path) -> Location:
         stem = _SHARD_NUMBER.sub("", stem)
         if (index := weights.with_name(stem + INDEX_SUFFIX)).is_file():
             raise InputError(f"{path}: this is one shard of a model. Give its folder, or {index.name}.")
+    if weights.suffix.lower() == ".gguf":
+        raise InputError(f"{path}: a GGUF file, which only `eval`, `run` and `bench` take. Give its safetensors model.")
     if weights.name == _ADAPTER_FILES[1]:
         raise _pickle_error(weights)
     places = _symlink_folders(weights)

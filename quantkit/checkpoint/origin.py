@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from quantkit.base.documents import parse_json
 from quantkit.base.errors import InputError
-from quantkit.checkpoint.format import FloatOrigin
+from quantkit.checkpoint.format import FloatOrigin, QuantizationRecord
 from quantkit.checkpoint.locate import Location, locate, locate_adapter
 from quantkit.checkpoint.reader import Checkpoint, open_checkpoint
 
 # Keys that saving a model again rewrites, and that do not change its outputs.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache")
+_PLACE_KEYS = ("path", "hub_id", "revision")
 
 
 def _relative(path: Path, start: Path) -> str:
@@ -41,12 +45,15 @@ def adapter_notes(location: Location, output_folder: Path) -> dict[str, Any]:
 
 def recorded_adapter(quantized: Checkpoint) -> tuple[str | Path, str | None] | None:
     """The path or hub id of the adapter that was merged, and its revision."""
-    noted = quantized.record.notes.get("adapter") if quantized.record else None
+    return _adapter_place(quantized.location.weights, quantized.record and quantized.record.notes.get("adapter"))
+
+
+def _adapter_place(weights: Path, noted: object) -> tuple[str | Path, str | None] | None:
     if not isinstance(noted, dict):
         return None
     if noted.get("hub_id"):
         return str(noted["hub_id"]), str(noted.get("revision"))
-    return Path(os.path.normpath(quantized.location.weights.resolve().parent / str(noted.get("path")))), None
+    return Path(os.path.normpath(weights.resolve().parent / str(noted.get("path")))), None
 
 
 def find_float(quantized: Checkpoint, adapter: str | Path | None = None) -> Checkpoint:
@@ -54,9 +61,39 @@ def find_float(quantized: Checkpoint, adapter: str | Path | None = None) -> Chec
 
     `adapter` takes the place of the one that it records.
     """
-    weights, source = quantized.location.weights, quantized.record.source if quantized.record else FloatOrigin()
+    record = quantized.record or QuantizationRecord()
+    return _find(quantized.location.weights, record.source, record.notes.get("adapter"), adapter)
+
+
+def export_origin(quantized: Checkpoint, output_folder: Path) -> str:
+    """Where the float model is, as JSON for an export in `output_folder` to record."""
+    assert quantized.record is not None
+    start, source = quantized.location.weights.resolve().parent, quantized.record.source
+
+    def moved(place: Any) -> dict[str, Any] | None:
+        if not isinstance(place, dict):
+            return None
+        path = place.get("path") and _relative(
+            Path(os.path.normpath(start / str(place["path"]))), output_folder.resolve()
+        )
+        return {key: value for key, value in {**place, "path": path}.items() if value and key in _PLACE_KEYS}
+
+    adapter = moved(quantized.record.notes.get("adapter"))
+    return json.dumps({**(moved(asdict(source)) or {}), **({"adapter": adapter} if adapter else {})})
+
+
+def find_exported_float(export: Path, origin: object, adapter: str | Path | None) -> Checkpoint:
+    """The model that an export's `origin` names, as `export_origin` gave it."""
+    found = parse_json(origin, export) if isinstance(origin, str) else None
+    if not isinstance(found, dict):
+        raise InputError(f"{export}: does not record its float model. Name that with --against.")
+    source = FloatOrigin(**{key: str(found[key]) for key in _PLACE_KEYS if found.get(key)})
+    return _find(export, source, found.get("adapter"), adapter)
+
+
+def _find(weights: Path, source: FloatOrigin, noted_adapter: object, adapter: str | Path | None) -> Checkpoint:
     merged: str | Path | Location | None = adapter
-    if adapter is None and (recorded := recorded_adapter(quantized)):
+    if adapter is None and (recorded := _adapter_place(weights, noted_adapter)):
         try:
             merged = locate_adapter(*recorded)
         except InputError as error:

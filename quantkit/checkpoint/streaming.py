@@ -13,11 +13,11 @@ import xxhash
 from quantkit.base.errors import InputError, brief
 from quantkit.base.words import counted
 from quantkit.checkpoint.container import Slot, SlotWriter
-from quantkit.checkpoint.format import QTensorMetadata
+from quantkit.checkpoint.format import QTensorMetadata, StoredQTensor
 from quantkit.checkpoint.stored import StoredTensor
 from quantkit.quant import QTensor, quantization
 from quantkit.quant.arrays import Shape
-from quantkit.quant.matrices import transform_weight
+from quantkit.quant.matrices import to_blocks, transform_weight
 from quantkit.quant.qtensor import count_non_finite
 from quantkit.quant.scheme import grid_shape
 from quantkit.quant.sources import WeightSource
@@ -51,11 +51,17 @@ def write_tensor(task: WriteTask) -> WriteResult:
     checksum: str | None = None
     if description is None:
         checksum = _copy(source, writers.get(""))
+    elif isinstance(source, StoredQTensor):
+        for suffix in source.parts.keys() - description.multipliers().keys():
+            _copy(source.parts[suffix], writers[suffix])
     elif source.scheme is not None:
         weight = source.load()
         assert isinstance(weight, QTensor)
-        _write_scales(writers, weight.scales, weight.zero_points)
-        writers["codes"].append(weight.scheme.format.pack(weight.codes))
+        if "blocks" in writers:
+            writers["blocks"].append(to_blocks(weight if description.input_axis else weight.transpose()))
+        else:
+            _write_scales(writers, weight.scales, weight.zero_points)
+            writers["codes"].append(weight.scheme.format.pack(weight.codes))
     elif (
         checksum := _ChunkedQuantization(task.name, source, description, task.quantizer or quantization).write(writers)
     ) is None:

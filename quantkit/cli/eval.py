@@ -68,6 +68,7 @@ def _evaluation(
         str | None, Option(metavar="5%", help="The rise over the baseline's error that still passes.")
     ] = None,
     report: Reports = None,
+    card: Annotated[bool, Option("--card", help="Add the figures to the model card of an export.")] = False,
 ) -> None:
     """Evaluation"""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -10,8 +11,8 @@ from quantkit.base.units import format_size
 from quantkit.cli import flags, terminal
 
 EPILOG = """
-Example, where for-gguf was quantized with --target gguf:
-  quantkit export for-gguf --format gguf -o my-model.gguf
+Example:
+  quantkit export my-model-int8 --format gguf -o my-model-Q8_0.gguf
 """
 
 
@@ -27,6 +28,7 @@ def _output(
     data: Annotated[
         str | None, Option(metavar="FILE.npz", help="For --format onnx: an example input for your own architecture.")
     ] = None,
+    modelfile: flags.Modelfile = False,
 ) -> None:
     """Output"""
 
@@ -43,7 +45,10 @@ def command(model: flags.QuantizedArgument = None, as_json: flags.Json = False, 
     """Export a quantized model for llama.cpp, vLLM or ONNX Runtime. Its quantized values and scales are unchanged."""
     from quantkit.workflows.export import export_model
 
-    path, format = export_model(model, **options), options["format"]
+    show_export(export_model(model, **options), options["format"], as_json)
+
+
+def show_export(path: Path, format: str, as_json: bool) -> None:
     size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
     if as_json:
         terminal.show_json({"output": str(path), "format": format, "bytes": size})

@@ -31,6 +31,7 @@ QuantizedArgument = Annotated[
 ]
 Revision = Annotated[str | None, Option(metavar="REF", help="The branch, tag or commit of a Hugging Face model.")]
 Config = Annotated[str | None, Option(metavar="FOLDER|ID", help="Take a missing config or tokenizer from this model.")]
+Modelfile = Annotated[bool, Option("--modelfile", help="For GGUF: also write NAME.Modelfile, for Ollama.")]
 Force = Annotated[bool, Option("--force", help="Overwrite an earlier output of quantkit.")]
 Threads = Annotated[int | None, Option(metavar="N", help="CPU threads. By default, all available cores.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Samples in a batch.")]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from quantkit.base.shell import command_line, flag_words, path_word
 from quantkit.base.units import format_size
 from quantkit.cli import data_flags, flags, recipe_flags, terminal
+from quantkit.cli.export import show_export
 
 if TYPE_CHECKING:
     from quantkit.checkpoint import Checkpoint
@@ -17,8 +18,12 @@ EPILOG = """
 Examples:
   quantkit quantize my-model
   quantkit quantize my-model --preset accurate --bits 4 --data train.txt
-  quantkit quantize my-model --target gguf -o for-gguf
+  quantkit quantize my-model --scheme Q4_K_M -o my-model.gguf
 """
+
+
+def _export(modelfile: flags.Modelfile = False) -> None:
+    """Output"""
 
 
 @flags.with_groups(
@@ -26,6 +31,7 @@ Examples:
     recipe_flags.constraints,
     recipe_flags.settings,
     flags.output,
+    _export,
     data_flags.data,
     data_flags.data_format,
     flags.loading,
@@ -39,6 +45,11 @@ def command(model: flags.ModelArgument, as_json: flags.Json = False, **options: 
     from quantkit.workflows.quantize import quantize
 
     path = quantize(model, **options)
+    if options.get("format") or path.suffix.lower() in (".gguf", ".onnx"):
+        show_export(path, options.get("format") or path.suffix.lower()[1:], as_json)
+        if not as_json:
+            terminal.show(f"Measure the accuracy loss with: {command_line('quantkit', 'eval', path_word(path))}")
+        return
     written = open_checkpoint(path)
     assert written.record is not None
     count = sum(tensor.scheme is not None for tensor in written.tensors.values())
@@ -52,6 +63,11 @@ def command(model: flags.ModelArgument, as_json: flags.Json = False, **options: 
         f"Wrote {path}: {count} tensors quantized, {format_size(written.nbytes)}, "
         f"{bits_per_weight:.2f} bits per weight."
     )
+    if written.record.recipe.get("scheme"):
+        target = written.record.recipe["target"]
+        output = path.with_name(path.name + (".gguf" if target == "gguf" else "-vllm"))
+        words = ("export", path_word(path), "--format", target, "-o", path_word(output))
+        terminal.show(f"Export it with: {command_line('quantkit', *words)}")
     terminal.show(_next_step(written, path, options.get("architecture"), options.get("data")))
 
 

@@ -12,6 +12,18 @@ def _switch(name: str, help: str) -> Any:
 
 
 def recipe(
+    scheme: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="For llama.cpp: Q4_K_M, Q8_0, IQ4_XS and its other names. For vLLM: W4A16, W8A8, W8A16, FP8, "
+            "FP8_BLOCK, NVFP4 or MXFP4. Under 8 bits, the default preset is then accurate.",
+        ),
+    ] = None,
+    format: Annotated[
+        str | None,
+        Option(metavar="gguf|compressed-tensors|onnx", help="Export in this format. -o X.gguf or X.onnx implies it."),
+    ] = None,
     preset: Annotated[
         str | None,
         Option(
@@ -42,12 +54,14 @@ def constraints(
 
 def settings(
     bits: Annotated[
-        int | None, Option(metavar="8|4", help="Bits per weight. Embeddings and the LM head stay at 8.")
+        int | None, Option(metavar="2..8", help="Bits per weight. Embeddings and the LM head stay at 8.")
     ] = None,
     granularity: Annotated[
-        str | None, Option(metavar="tensor|channel|block", help="Which weights share a scale.")
+        str | None, Option(metavar="tensor|channel|block|tile", help="Which weights share a scale.")
     ] = None,
-    block_size: Annotated[int | None, Option(metavar="N", help="Weights in a block: vLLM's group size.")] = None,
+    block_size: Annotated[
+        int | None, Option("--block-size", "--group-size", metavar="N", help="Weights that share a scale.")
+    ] = None,
     affine: Annotated[bool | None, Option("--affine/--symmetric", help="With or without zero points.")] = None,
     scale_dtype: Annotated[str | None, Option(metavar="f16|f32", help="How scales are stored.")] = None,
     activations: Annotated[

@@ -20,6 +20,10 @@ def _input(
     file: Annotated[Path | None, Option("--input", metavar="FILE", help="A text, image, audio or .npz file.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send the text as a message, through the chat template.")] = False,
     labels: Annotated[str | None, Option(metavar="NAMES", help="Classes for zero-shot: cat,dog or a file.")] = None,
+    against: Annotated[
+        str | None,
+        Option(metavar="FLOAT", help="For a GGUF file whose config quantkit cannot rebuild: its float model."),
+    ] = None,
 ) -> None:
     """Input"""
 

@@ -15,6 +15,7 @@ from quantkit.data import Sample
 from quantkit.evaluation.comparison import BATCH_TOKENS, BATCH_VALUES, BatchGroup, sample_size
 from quantkit.execution.machine import available_memory, resident_memory
 from quantkit.nn.experts import active_shares
+from quantkit.quant.number_formats import INT4, INT8
 
 _PACKING = 1.15  # packed panels pad their edges, and carry wider scales and column sums
 _LOGITS_BYTES = 40_000_000
@@ -36,7 +37,9 @@ def packed_bytes(module: nn.Module) -> int:
 
 def _running_bytes(layer: nn.Weighted) -> int:
     source = layer.source
-    return 4 * math.prod(source.shape) if source.scheme and not source.scheme.format.has_kernel else source.nbytes
+    if source.scheme is None or source.scheme.format in (INT4, INT8):
+        return source.nbytes
+    return int(math.prod(source.shape) * (4 if layer.runs_dequantized else 1.25))
 
 
 def _loading_bytes(module: nn.Module) -> int:
@@ -44,7 +47,7 @@ def _loading_bytes(module: nn.Module) -> int:
 
     def unpacked(layer: nn.Weighted) -> int:
         scheme = layer.source.scheme
-        return _running_bytes(layer) * (3 if scheme and scheme.format.codes_per_byte > 1 else 1)  # packed and unpacked
+        return _running_bytes(layer) * (3 if scheme and scheme.format is not INT8 else 1)  # packed and unpacked
 
     stacked = (2 * sum(map(unpacked, m.layers)) for m in module.modules() if isinstance(m, nn.Fused))
     return max([0, *stacked, *map(unpacked, _layers(module))])

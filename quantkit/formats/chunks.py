@@ -11,7 +11,7 @@ from quantkit.checkpoint.format import StoredQTensor
 from quantkit.checkpoint.stored import StoredTensor
 from quantkit.checkpoint.streaming import CHUNK_ELEMENTS
 from quantkit.quant import QTensor
-from quantkit.quant.matrices import Weight, effective_weight, per_output
+from quantkit.quant.matrices import Weight, effective_weight, from_blocks, per_output
 from quantkit.quant.sources import WeightSource
 
 _COPIES = 5
@@ -43,6 +43,10 @@ def _rows(tensor: StoredTensor, start: int, stop: int) -> np.ndarray:
 
 
 def _quantized_rows(source: StoredQTensor, start: int, stop: int) -> QTensor:
+    if "blocks" in source.parts:
+        if source.description.input_axis == 0:
+            return source.load()[start:stop]
+        return from_blocks(_rows(source.parts["blocks"], start, stop), source.scheme)
     extent, *others = source.description.block_shape
     scale_rows = np.arange(start, stop) // extent
 

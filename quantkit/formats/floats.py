@@ -11,11 +11,11 @@ import numpy as np
 
 from quantkit.base.errors import InputError, brief
 from quantkit.checkpoint import Checkpoint
-from quantkit.checkpoint.format import StoredQTensor
 from quantkit.checkpoint.stacks import ExpertStack, recorded_stacks
 from quantkit.checkpoint.stored import DTYPES, StoredTensor
 from quantkit.formats.chunks import float_chunks
 from quantkit.formats.folder import TensorGroup, write_file, write_folder
+from quantkit.quant.sources import WeightSource
 
 FLOAT_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
@@ -65,7 +65,7 @@ def _tied(checkpoint: Checkpoint) -> dict[str, str]:
     return tied
 
 
-def float_group(name: str, source: StoredTensor | StoredQTensor, dtype: str) -> TensorGroup:
+def float_group(name: str, source: WeightSource, dtype: str) -> TensorGroup:
     """One tensor as `dtype`. Integers keep their type, and so does float64 unless `dtype` has 16 bits."""
     if isinstance(source, StoredTensor) and source.dtype not in ("F32", "F16", "BF16", *(["F64"] * (dtype != "F32"))):
         dtype = source.dtype

@@ -21,10 +21,14 @@ from quantkit.quant.arrays import Shape
 
 SOURCE_KEY = "quantkit.source_hash"  # marks every export, and holds the content hash of the float model
 
+ORIGIN_KEY = "quantkit.origin"  # where the float model is
 
-def source_hash(checkpoint: Checkpoint) -> str:
+
+def source_keys(checkpoint: Checkpoint) -> dict[str, str]:
+    """What an export records of its float model. The export workflow puts the origin among the notes."""
     assert checkpoint.record is not None
-    return checkpoint.record.source.hash
+    origin = checkpoint.record.notes.get(ORIGIN_KEY)
+    return {SOURCE_KEY: checkpoint.record.source.hash, **({ORIGIN_KEY: origin} if origin else {})}
 
 
 def is_exported_safetensors(file: Path) -> bool:
@@ -55,7 +59,7 @@ def write_file(checkpoint: Checkpoint, file: Path, groups: Sequence[TensorGroup]
                     advance(chunk.nbytes)
 
     tensors = {name: kind for group in groups for name, kind in group.tensors.items()}
-    write_streams(file, tensors, {"format": "pt", SOURCE_KEY: source_hash(checkpoint)}, values())
+    write_streams(file, tensors, {"format": "pt", **source_keys(checkpoint)}, values())
 
 
 def write_folder(

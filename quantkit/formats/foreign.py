@@ -9,20 +9,19 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 
-from quantkit import nn
 from quantkit.architectures import Architecture
-from quantkit.backends import Backend, Packed, Tensor
-from quantkit.backends.reference.matmul import quantize_inputs
+from quantkit.checkpoint.stored import StoredTensor
 from quantkit.checkpoint.streaming import CHUNK_ELEMENTS
 from quantkit.evaluation.runners import Runner
-from quantkit.graph import primitives
-from quantkit.quant import InputPlan, Scheme
+from quantkit.quant import InputPlan, QTensor, Scheme
 from quantkit.quant.arrays import Shape
+from quantkit.quant.fake_quantize import FakeQuantize
+from quantkit.quant.sources import WeightSource
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,20 +32,6 @@ class ForeignModel:
     network: Architecture | None = None
     runner: Runner | None = None  # in place of a network, where another engine runs it
     source_hash: str | None = None  # of the float model, where quantkit wrote the file
-
-
-@dataclass(frozen=True)
-class FakeQuantize:
-    """Quantizes each `block` of a token's activations to int8 under `plan`, and dequantizes it."""
-
-    plan: InputPlan
-    block: int
-
-    @np.errstate(all="ignore")
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        padded = np.pad(x, ((0, 0), (0, -x.shape[1] % self.block)))
-        codes, scales = quantize_inputs(padded.reshape(-1, self.block), self.plan)
-        return np.ascontiguousarray((codes * scales).reshape(padded.shape)[:, : x.shape[1]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,52 +52,41 @@ class DequantizedWeight:
         raise NotImplementedError
 
 
+@dataclass(frozen=True, eq=False)
+class RegroupedWeight(DequantizedWeight):
+    """Integers that run dequantized, as their groups are not the inputs' or are not consecutive columns."""
+
+    codes: WeightSource
+    groups: np.ndarray | None  # each column's group, where they are not consecutive
+
+    def load(self, mapped: bool = False) -> np.ndarray:
+        weight = self.codes.load()
+        assert isinstance(weight, QTensor)
+        if self.groups is None:
+            return weight.dequantize()
+        points = 0 if weight.zero_points is None else weight.zero_points[:, self.groups]
+        return (weight.codes.astype(np.float32) - points) * weight.scales[:, self.groups]
+
+
+@dataclass(eq=False)
+class QuantizedTensors:
+    """A checkpoint's tensors, in which each quantized layer's parts are replaced by one weight."""
+
+    tensors: dict[str, Any]
+    kinds: list[tuple[str, str]] = field(default_factory=list)  # as `describe_arithmetic` takes them
+
+    def take(self, module: str, parts: Iterable[str]) -> dict[str, StoredTensor]:
+        return {part: self.tensors.pop(f"{module}.{part}") for part in parts if f"{module}.{part}" in self.tensors}
+
+    def add(self, module: str, source: WeightSource, kind: str, kernel: str) -> None:
+        self.tensors[f"{module}.weight"] = source
+        self.kinds.append((kind, kernel))
+
+
 def row_spans(shape: Shape, multiple: int = 1) -> Iterable[slice]:
     """The rows to dequantize at a time, as dequantizing takes several times the result's memory."""
     step = max(CHUNK_ELEMENTS // shape[-1] // multiple, 1) * multiple
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
-
-
-class _FakeQuantizedLinear(nn.Linear):
-    source: DequantizedWeight
-
-    def forward(self, ops: Backend, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        assert self.source.fake_quantize is not None
-        rows = ops.download(x).reshape(-1, x.shape[-1])
-        return super().forward(ops, ops.upload(self.source.fake_quantize(rows).reshape(x.shape)), activation, residual)
-
-
-class _Unfused(nn.Fused):
-    """Fused layers that run as separate matmuls, because each quantizes the input differently."""
-
-    def pack(self, ops: Backend) -> Packed | None:
-        return None
-
-    def forward(self, ops: Backend, x: Tensor, activation: str | None = None) -> Tensor:
-        if self.gated and len(self.layers) == 1:
-            gate, up = primitives.split(ops, self.layers[0].forward(ops, x), [self.outputs] * 2)
-            return ops.multiply(ops.activate(gate, activation) if activation else gate, up)
-        if self.gated:
-            return ops.multiply(self.layers[0].forward(ops, x, activation), self.layers[1].forward(ops, x))
-        return ops.concat([layer.forward(ops, x, activation) for layer in self.layers])
-
-
-def with_fake_quantized_inputs(network: Architecture) -> Architecture:
-    """A copy of the network that fake-quantizes the input of each dequantized matrix."""
-
-    def change(module: nn.Module) -> nn.Module:
-        if (
-            isinstance(module, nn.Linear)
-            and isinstance(module.source, DequantizedWeight)
-            and module.source.fake_quantize
-        ):
-            layer = _FakeQuantizedLinear(module.source, module.bias, input_axis=module.input_axis, path=module.path)
-            return layer.copy_with(softcap=module.softcap)
-        if isinstance(module, nn.Fused) and any(isinstance(layer, _FakeQuantizedLinear) for layer in module.layers):
-            return _Unfused(module.layers, module.gated)
-        return module
-
-    return network.replace(change)
 
 
 def describe_arithmetic(kinds: Iterable[tuple[str, str]]) -> str:

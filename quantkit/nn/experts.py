@@ -101,11 +101,14 @@ class Experts(Module):
 def _run_grouped(ops: Backend, x: Tensor, mlps: list[GatedMlp], offsets: np.ndarray, rows: np.ndarray) -> Tensor:
     """Each MLP's outputs for its `rows` of x. Observers need to see each layer run by itself."""
     packed: list[Any] = [None] if is_observed() else [mlp.packed(ops) for mlp in mlps]
-    if any(pair is None for pair in packed):
+    first, second = mlps[0].gate_up.layers[0], mlps[0].down
+    roundings = {(mlp.gate_up.layers[0].fake_quantize, mlp.down.fake_quantize) for mlp in mlps}
+    if any(pair is None for pair in packed) or len(roundings) > 1:
         inputs = (ops.take_rows(x, ops.upload(own)) for own in np.split(rows, offsets[1:-1]))
         return primitives.concatenate(ops, [mlp.forward(ops, own) for mlp, own in zip(mlps, inputs, strict=True)], 0)
     gate_ups, downs = zip(*packed, strict=True)
-    hidden = mlps[0].combine(ops, ops.grouped_linear(x, gate_ups, offsets, ops.upload(rows), mlps[0].activation))
+    projected = ops.grouped_linear(first.rounded(ops, x), gate_ups, offsets, ops.upload(rows), mlps[0].activation)
+    hidden = second.rounded(ops, mlps[0].combine(ops, projected))
     return ops.grouped_linear(hidden, downs, offsets, ops.upload(np.arange(len(rows))))
 
 

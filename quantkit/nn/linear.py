@@ -12,6 +12,7 @@ from quantkit.backends import Backend, Packed, Tensor
 from quantkit.backends.specs import LinearSpec, TableSpec
 from quantkit.base.errors import InputError
 from quantkit.graph.observers import notify_observers
+from quantkit.graph.tracer import Tracer
 from quantkit.nn.module import Layer
 from quantkit.nn.weighted import Weighted
 from quantkit.quant.matrices import Weight, scale_outputs, stack_outputs
@@ -31,6 +32,10 @@ class Linear(Weighted, Layer):
     def inputs(self) -> int:
         return self.source.shape[self.input_axis]
 
+    @property
+    def input_block(self) -> int | None:
+        return self.source.scheme.format.input_block if self.source.scheme else None
+
     def output_shape(self, shape: Any) -> Any:
         return (*shape[:-1], self.outputs)
 
@@ -40,12 +45,20 @@ class Linear(Weighted, Layer):
         return weight if self.gain is None else scale_outputs(weight, self.gain)
 
     def pack(self, ops: Backend) -> Packed:
-        return ops.pack_linear(LinearSpec(self.matrix(), self.bias, self.plan, paths=(self.path,)))
+        return ops.pack_linear(LinearSpec(self.matrix(), self.bias, self.plan, False, (self.path,), self.input_block))
 
     def forward(self, ops: Backend, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         notify_observers(ops, (self,), x)
-        y = self._matmul(ops, x, activation, residual)
+        y = self._matmul(ops, self.rounded(ops, x), activation, residual)
         return ops.scale(ops.activate(ops.scale(y, 1 / self.softcap), "tanh"), self.softcap) if self.softcap else y
+
+    def rounded(self, ops: Backend, x: Tensor) -> Tensor:
+        """The input as the weight's own runtime would round it, if the weight runs dequantized."""
+        if (fake_quantize := self.fake_quantize) is None:
+            return x
+        if isinstance(ops, Tracer):
+            return ops.add_node("python", [x.shape], {"function": self.rounded, "x": x})[0]
+        return ops.upload(fake_quantize(ops.download(x)))
 
     def _matmul(self, ops: Backend, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         if len(x.shape) == 2:
@@ -79,7 +92,7 @@ class Fused(Layer):
         """Whether the layers run as one matmul. Their scale dtypes may differ, as stacking promotes them."""
         schemes = (layer.source.scheme for layer in self.layers)
         formats = {scheme and replace(scheme, scale_dtype="f32") for scheme in schemes}
-        return len(formats) == len({layer.plan for layer in self.layers}) == 1
+        return len(formats) == len({(layer.plan, layer.fake_quantize) for layer in self.layers}) == 1
 
     def output_shape(self, shape: Any) -> Any:
         return (shape[0], self.outputs)
@@ -90,16 +103,16 @@ class Fused(Layer):
         biases = [np.zeros(layer.outputs, np.float32) if layer.bias is None else layer.bias for layer in layers]
         bias = np.concatenate(biases) if any(layer.bias is not None for layer in layers) else None
         paths = tuple(layer.path for layer in layers)
-        return ops.pack_linear(LinearSpec(weight, bias, layers[0].plan, self.gated, paths))
+        return ops.pack_linear(LinearSpec(weight, bias, layers[0].plan, self.gated, paths, layers[0].input_block))
 
     def forward(self, ops: Backend, x: Tensor, activation: str | None = None) -> Tensor:
         notify_observers(ops, self.layers, x)
         if self.is_stacked:
-            return ops.linear(x, self.packed(ops), activation)
-        parts = [layer.packed(ops) for layer in self.layers]
+            return ops.linear(self.layers[0].rounded(ops, x), self.packed(ops), activation)
+        parts = [(layer.rounded(ops, x), layer.packed(ops)) for layer in self.layers]
         if self.gated:
-            return ops.multiply(ops.linear(x, parts[0], activation), ops.linear(x, parts[1]))
-        return ops.concat([ops.linear(x, part, activation) for part in parts])
+            return ops.multiply(ops.linear(*parts[0], activation), ops.linear(*parts[1]))
+        return ops.concat([ops.linear(*part, activation) for part in parts])
 
 
 class Embedding(Weighted, Layer):

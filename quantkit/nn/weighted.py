@@ -10,7 +10,8 @@ from quantkit.base.errors import InputError, brief, check_choice, check_count
 from quantkit.nn.module import Module, float_vector, real_array
 from quantkit.quant import InputPlan, QTensor, Scheme
 from quantkit.quant.arrays import WEIGHT_DTYPES
-from quantkit.quant.matrices import Weight, effective_weight
+from quantkit.quant.fake_quantize import FakeQuantize
+from quantkit.quant.matrices import Weight, effective_weight, for_kernels
 from quantkit.quant.sources import InMemoryWeight, WeightSource
 
 Tree = TypeVar("Tree", bound=Module)
@@ -51,8 +52,19 @@ class Weighted(Module):
     @property
     def plan(self) -> InputPlan:
         """How the layer's input is transformed and quantized. A weight that runs dequantized takes it as it is."""
-        scheme = self.source.scheme
-        return InputPlan() if scheme and not scheme.format.has_kernel else self.source.plan
+        return InputPlan() if self.runs_dequantized else self.source.plan
+
+    @property
+    def runs_dequantized(self) -> bool:
+        """Whether the weight is quantized in a way that no kernel takes."""
+        if (scheme := self.source.scheme) is None:
+            return False
+        return not scheme.format.has_kernel or (scheme.format.has_offsets and self.source.plan.activations == "float")
+
+    @property
+    def fake_quantize(self) -> FakeQuantize | None:
+        """How the input of a weight that runs dequantized is rounded. Another tool's weight may say so itself."""
+        return getattr(self.source, "fake_quantize", None) or FakeQuantize.of(self.source.scheme, self.source.plan)
 
     @property
     def outputs(self) -> int:
@@ -71,8 +83,11 @@ class Weighted(Module):
         """The weight in a type that backends take. A number format with no kernel is dequantized."""
         weight = self.source.load(mapped)
         if isinstance(weight, QTensor):
-            has_kernel = weight.scheme.format.has_kernel
-            return weight if has_kernel else effective_weight(weight, self.source.plan, self.input_axis)
+            return (
+                effective_weight(weight, self.source.plan, self.input_axis)
+                if self.runs_dequantized
+                else for_kernels(weight)
+            )
         return weight if weight.dtype in WEIGHT_DTYPES else weight.astype(np.float32)
 
 

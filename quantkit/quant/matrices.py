@@ -9,8 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from quantkit.quant.arrays import namespace
+from quantkit.quant.ggml_layout import ggml_type_of
 from quantkit.quant.inputs import InputPlan
+from quantkit.quant.number_formats import INT4, INT8
 from quantkit.quant.qtensor import QTensor
+from quantkit.quant.scheme import Scheme
 
 Weight = np.ndarray | QTensor
 
@@ -44,8 +47,10 @@ def effective_weight_chunks(
         rows, scale_rows = slice(start, start + step), slice(start // extent, -(-(start + step) // extent))
         if isinstance(weight, QTensor):
             points = None if weight.zero_points is None else weight.zero_points[scale_rows]
+            offsets = None if weight.offsets is None else weight.offsets[scale_rows]
+            scales = weight.scales[scale_rows]
             chunk: Weight = replace(
-                weight, codes=weight.codes[rows], scales=weight.scales[scale_rows], zero_points=points
+                weight, codes=weight.codes[rows], scales=scales, zero_points=points, offsets=offsets
             )
         else:
             chunk = weight[rows]
@@ -59,7 +64,8 @@ def per_output(weight: QTensor) -> QTensor:
         return weight
     rows = np.arange(weight.shape[0]) // extent
     zero_points = None if weight.zero_points is None else weight.zero_points[rows]
-    return QTensor(weight.codes, weight.scales[rows], zero_points, weight.scheme, (1, *weight.block_shape[1:]))
+    offsets = None if weight.offsets is None else weight.offsets[rows]
+    return QTensor(weight.codes, weight.scales[rows], zero_points, weight.scheme, (1, *weight.block_shape[1:]), offsets)
 
 
 def scale_outputs(weight: Weight, gain: np.ndarray) -> Weight:
@@ -68,7 +74,18 @@ def scale_outputs(weight: Weight, gain: np.ndarray) -> Weight:
     if not isinstance(weight, QTensor):
         return weight.astype(np.float32) * gain
     weight = per_output(weight)
-    return replace(weight, scales=weight.scales.astype(np.float32) * gain)
+    offsets = None if weight.offsets is None else weight.offsets * gain
+    return replace(weight, scales=weight.scales.astype(np.float32) * gain, offsets=offsets)
+
+
+def for_kernels(weight: QTensor) -> QTensor:
+    """The same values as int4 or int8, which the kernels take, unless it has offsets. Its format needs `has_kernel`."""
+    scheme = weight.scheme
+    if scheme.format in (INT4, INT8) or scheme.format.has_offsets:
+        return weight
+    codes = weight.codes if scheme.format.is_integer else scheme.format.decode(weight.codes).astype(np.int8)
+    wider = INT4 if scheme.format.largest <= INT4.largest else INT8
+    return replace(weight, codes=codes, scheme=replace(scheme, bits=wider.bits, number_format=wider.name))
 
 
 def stack_outputs(weights: Sequence[Weight]) -> Weight:
@@ -85,10 +102,22 @@ def stack_outputs(weights: Sequence[Weight]) -> Weight:
         return np.concatenate([array if own == block else array[:, starts // own] for array, own in pairs])
 
     points = [chunk.zero_points for chunk in parts if chunk.zero_points is not None]
+    offsets = [chunk.offsets for chunk in parts if chunk.offsets is not None]
     return replace(
         parts[0],
         codes=np.concatenate([chunk.codes for chunk in parts]),
         scales=stacked([chunk.scales for chunk in parts]),
         zero_points=stacked(points) if points else None,
         block_shape=(1, block),
+        offsets=stacked(offsets) if offsets else None,
     )
+
+
+def to_blocks(weight: QTensor) -> np.ndarray:
+    """A matrix in llama.cpp's blocks, [rows, bytes]."""
+    return ggml_type_of(weight.scheme.format).pack(weight.codes, weight.scales, weight.offsets)
+
+
+def from_blocks(data: np.ndarray, scheme: Scheme) -> QTensor:
+    codes, scales, offsets = ggml_type_of(scheme.format).unpack(data)
+    return QTensor(codes, scales, None, scheme, (1, scheme.block_size), offsets)

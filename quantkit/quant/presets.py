@@ -60,11 +60,11 @@ def _for_onnx(preset: str, bits: int) -> Document:
 
 
 def _for_llm_runtime(document: Document, preset: str, bits: int, target: str) -> Document:
-    """llama.cpp and vLLM apply no input transforms, so there is no Hadamard rotation, and SmoothQuant is folded."""
+    """llama.cpp and vLLM cannot scale an input, so SmoothQuant is folded. Only some versions run a rotation."""
     algorithms: Document = {key: document[key] for key in ("smooth", "gptq", "calibration") if key in document}
     algorithms["fold"] = "smooth" in algorithms
     if target == "gguf":
-        return {**algorithms, "rules": []}
+        return {**algorithms, "rotation_size": 32, "rules": []}  # a file has one size, which every type must take
     scheme = _PER_CHANNEL if preset == "fast" and bits == 8 else {"activations": "float"}
     return {**algorithms, **scheme, "rules": [{"role": [*_EMBEDDING_ROLES, "conv", "other"], "float": True}]}
 

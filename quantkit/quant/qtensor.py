@@ -13,12 +13,14 @@ from quantkit.base import limits
 from quantkit.base.errors import InputError, brief, check_count
 from quantkit.quant import blocks, quantization, serial
 from quantkit.quant.arrays import WEIGHT_DTYPES, Array, Shape, device_of, namespace, to_device
+from quantkit.quant.ggml_search import GgmlSearch
+from quantkit.quant.number_formats import GgmlFormat
 from quantkit.quant.scheme import Scheme, grid_shape
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QTensor:
-    """Element i stands for (decode(codes[i]) - zero_points[b]) * scales[b], where b is i's block.
+    """Element i stands for (decode(codes[i]) - zero_points[b]) * scales[b] + offsets[b], where b is i's block.
 
     `codes` are the quantized values, held as int8 in every number format. An integer decodes to itself. Scales and
     zero points have as many axes as `codes`. Shape operations never requantize: they keep `scheme`, and shrink
@@ -30,6 +32,7 @@ class QTensor:
     zero_points: Array | None
     scheme: Scheme
     block_shape: Shape
+    offsets: Array | None = None  # float32, in a number format that has them
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "block_shape", tuple(check_count("A block's extent", n) for n in self.block_shape))
@@ -43,6 +46,8 @@ class QTensor:
             raise InputError("An affine scheme has zero points, and a symmetric one has none.")
         if points is not None and (points.shape != grid or points.dtype != np.int8):
             raise InputError(f"Zero points must be int8 of shape {list(grid)}.")
+        if (None if self.offsets is None else self.offsets.shape) != (grid if self.scheme.format.has_offsets else None):
+            raise InputError(f"A number format with offsets needs them in shape {list(grid)}, and no other takes any.")
         scale_dtype = "f16" if self.scales.dtype == np.float16 else "f32"
         if scale_dtype != self.scheme.scale_dtype:
             object.__setattr__(self, "scheme", replace(self.scheme, scale_dtype=scale_dtype))
@@ -67,6 +72,10 @@ class QTensor:
         xp = namespace(values)
         if not (xp.isfinite(low).all() and xp.isfinite(high).all()):
             raise InputError(f"Cannot quantize: {count_non_finite(values):,} values are NaN or infinite.")
+        if isinstance(scheme.format, GgmlFormat):
+            if scale is not None or zero_point is not None or values.ndim != 2:
+                raise InputError(f"{scheme.format.name} is for matrices, and finds its own scales.")
+            return _searched(values, scheme) if input_axis % 2 else _searched(values.T, scheme).transpose()
         found = quantization.scales_for(low, high, scheme) if scale is None else _given_scales(scale, low, scheme)
         if scale is not None and ((found == 0) & (low != high)).any():
             raise InputError("A scale of zero fits only a block of zeros.")
@@ -82,10 +91,12 @@ class QTensor:
 
     def dequantize(self) -> Array:
         """The float32 values, on this tensor's device."""
-        offsets = None if self.zero_points is None else blocks.spread(self.zero_points)
+        points = None if self.zero_points is None else blocks.spread(self.zero_points)
         values = quantization.dequantize_values(
-            blocks.split(self.codes, self.block_shape), blocks.spread(self.scales), offsets, self.scheme
+            blocks.split(self.codes, self.block_shape), blocks.spread(self.scales), points, self.scheme
         )
+        if self.offsets is not None:
+            values += blocks.spread(self.offsets)
         return blocks.join(values, self.shape)
 
     @property
@@ -106,7 +117,7 @@ class QTensor:
 
     def to_bytes(self) -> bytes:
         host = self.to("cpu")
-        return serial.encode(host.codes, host.scales, host.zero_points, self.scheme, self.block_shape)
+        return serial.encode(host.codes, host.scales, host.zero_points, self.scheme, self.block_shape, host.offsets)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> QTensor:
@@ -146,9 +157,13 @@ class QTensor:
     def __repr__(self) -> str:
         return f"QTensor({self.scheme}, shape={self.shape}, block_shape={self.block_shape}, device={self.device!r})"
 
+    def _with_grids(self, codes: Array, change: Callable[[Array], Array], block_shape: Shape) -> QTensor:
+        """A tensor of these codes, with `change` applied to the scales, the zero points and the offsets."""
+        points, offsets = (None if grid is None else change(grid) for grid in (self.zero_points, self.offsets))
+        return QTensor(codes, change(self.scales), points, self.scheme, block_shape, offsets)
+
     def _map_arrays(self, change: Callable[[Array], Array], block_shape: Shape) -> QTensor:
-        zero_points = None if self.zero_points is None else change(self.zero_points)
-        return QTensor(change(self.codes), change(self.scales), zero_points, self.scheme, block_shape)
+        return self._with_grids(change(self.codes), change, block_shape)
 
     def _rearrange(self, move: Callable[[Array], Array]) -> QTensor:
         """Apply a shape operation to the values and to their block indices, and derive the new blocks from those."""
@@ -157,8 +172,16 @@ class QTensor:
         block_ids = xp.asarray(move(blocks.block_indices(self.shape, self.block_shape, self.codes)))
         block_shape = blocks.largest_blocks(block_ids)
         corners = block_ids[tuple(slice(None, None, extent) for extent in block_shape)]
-        zero_points = None if self.zero_points is None else xp.asarray(self.zero_points.ravel()[corners])
-        return QTensor(codes, xp.asarray(self.scales.ravel()[corners]), zero_points, self.scheme, block_shape)
+        return self._with_grids(codes, lambda grid: xp.asarray(grid.ravel()[corners]), block_shape)
+
+
+def _searched(values: Array, scheme: Scheme) -> QTensor:
+    assert isinstance(scheme.format, GgmlFormat)
+    scheme.stored_bytes(values.shape)  # refuses rows that its blocks do not divide
+    scales, offsets = GgmlSearch(scheme.format).best(values)
+    block_shape = (1, scheme.block_size)
+    codes = quantization.quantize_with_offsets(values, scales, offsets, block_shape, scheme)
+    return QTensor(codes, scales, None, scheme, block_shape, offsets)
 
 
 def count_non_finite(values: Array) -> int:
@@ -198,7 +221,7 @@ def _given_scales(scale: Any, like: Array, scheme: Scheme) -> Array:
         scales = _per_block("scale", scale, like).astype(np.float32)
     signed = scheme.format.signed_scales and not scheme.affine
     if not namespace(scales).isfinite(scales).all() or (not signed and (scales < 0).any()):
-        raise InputError("A scale must be finite, and only a symmetric int4 scale may be negative.")
+        raise InputError("A scale must be finite, and may be negative only for symmetric integers under 8 bits.")
     return scales
 
 

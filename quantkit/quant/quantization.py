@@ -102,3 +102,12 @@ def quantize_blocks(
     blocked = blocks.split(values.astype(np.float32, copy=False), block_shape)
     offsets = None if zero_points is None else blocks.spread(zero_points)
     return blocks.join(quantize_values(blocked, blocks.spread(scales), offsets, scheme), values.shape)
+
+
+def quantize_with_offsets(
+    values: Array, scales: Array, offsets: Array | None, block_shape: Shape, scheme: Scheme
+) -> Array:
+    """Quantize with one scale and, if given, one offset for each block."""
+    if offsets is not None:
+        values = blocks.join(blocks.split(values, block_shape) - blocks.spread(offsets), values.shape)
+    return quantize_blocks(values, scales, None, block_shape, scheme)

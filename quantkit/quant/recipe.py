@@ -10,7 +10,8 @@ from typing import Any
 
 from quantkit.base.documents import read_toml
 from quantkit.base.errors import InputError, brief, check_keys, suggestion
-from quantkit.quant.presets import int8_embeddings_rule, preset_document
+from quantkit.quant.named_schemes import LAYOUT_KEYS, NamedScheme, named_scheme
+from quantkit.quant.presets import default_calibration, int8_embeddings_rule, preset_document
 from quantkit.quant.recipe_file import check_document, in_lower_case, merge_settings, name_list, settings_in, to_toml
 from quantkit.quant.roles import TensorInfo
 from quantkit.quant.scheme import INTEGERS
@@ -76,6 +77,7 @@ class Recipe:
     preset: str = "plain"
     target: str | None = None
     fit_plain: bool = False  # enlarge the blocks of a few tensors, so that the model is no larger than under `plain`
+    scheme: str | None = None  # a name of `named_schemes`. A GGUF one also chooses each tensor's type
 
     def settings_for(self, tensor: TensorInfo) -> Settings | None:
         """The tensor's settings, or None if it stays float."""
@@ -85,6 +87,10 @@ class Recipe:
         changes = merge_settings({"number_format": self.defaults.number_format}, *overrides)
         settings = replace(self.defaults, **changes) if overrides else self.defaults
         return None if settings.float else settings
+
+    def sets_format(self, tensor: TensorInfo) -> bool:
+        """Whether a rule gives the tensor a number format of its own."""
+        return any("bits" in rule.settings and rule.applies_to(tensor) for rule in self.rules)
 
     def with_rules(self, *rules: Rule) -> Recipe:
         return replace(self, rules=(*self.rules, *rules))
@@ -108,6 +114,7 @@ class Recipe:
         settings = {key: getattr(self.defaults, key) for key in SETTING_KEYS}
         return {
             "preset": self.preset,
+            **({"scheme": self.scheme} if self.scheme else {}),
             **({"target": self.target} if self.target else {}),
             **{key: value for key, value in settings.items() if (key, value) not in _OMITTED_DEFAULTS},
             "fit_plain": self.fit_plain,
@@ -127,34 +134,56 @@ def resolve_recipe(
     recipe: RecipeLike | None = None,
     exclude: str | Iterable[str] | None = (),
     target: str | None = None,
+    scheme: str | None = None,
     **flags: Any,
 ) -> Recipe:
-    """Build a recipe. In rising precedence: the preset, the recipe's own settings, `flags`, and the recipe's rules.
+    """Build a recipe. In rising precedence: the preset, the scheme, the recipe's settings, `flags`, and its rules.
 
     `recipe` is a TOML file, its contents as a dict, or a Recipe. `flags` are keys of `Settings`; None means not given.
     """
     check_keys("Options", flags, SETTING_KEYS)
     document, where = _document(recipe)
-    named = {key: value for key, value in {"preset": preset, "target": target, **flags}.items() if value is not None}
+    named = {
+        key: value
+        for key, value in {"preset": preset, "target": target, "scheme": scheme, **flags}.items()
+        if value is not None
+    }
     patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else exclude
     named["exclude"] = name_list("--exclude", () if patterns is None else patterns)
     check_document(named, "Options")
-    for key in ("preset", "target"):
-        if key in named and document.get(key, named[key]) != named[key]:
+    for key in ("preset", "target", "scheme"):
+        if key in named and str(document.get(key, named[key])).lower() != named[key].lower():
             raise InputError(f"{where} has the {key} {document[key]}, and --{key} asks for {named[key]}. Drop one.")
     both = {**document, **named}
-    chosen, target = both.get("preset", "plain"), both.get("target")
     given = merge_settings(settings_in(document), settings_in(named))
+    if "scheme" in both:
+        by_name = named_scheme(both["scheme"])
+        given = _with_scheme(by_name, both.get("target"), given)
+        both = {"preset": "accurate" if given["bits"] < 8 else "plain", **both, "target": by_name.target}
+    chosen, target, scheme = both.get("preset", "plain"), both.get("target"), both.get("scheme") and by_name.name
     base = preset_document(chosen, given.get("bits", 8), target)
     user_rules = [Rule.from_dict(rule) for rule in document.get("rules", ())]
     return Recipe(
         Settings(**settings_in(base) | given),
         tuple(dict.fromkeys((*name_list("exclude", document.get("exclude", ())), *named["exclude"]))),
-        (*_preset_rules(base, given, user_rules), *user_rules),
+        (*_preset_rules(base, given, user_rules, scheme is None), *user_rules),
         chosen,
         target,
         document.get("fit_plain", base.get("fit_plain", False) and not any(key in given for key in _SIZE_KEYS)),
+        scheme,
     )
+
+
+def _with_scheme(scheme: NamedScheme, target: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The scheme's settings, and then the given ones. One that would make it another scheme is refused."""
+    if target not in (None, scheme.target):
+        raise InputError(f"{scheme.name} is a scheme of {scheme.target}, not of {target}.")
+    own = settings_in(scheme.settings)
+    usual = Settings(**own)
+    for key in (key for key in LAYOUT_KEYS if key in given and key not in scheme.adjustable):
+        if given[key] != getattr(usual, key):
+            raise InputError(f"{scheme.name} does not have {key} = {brief(given[key])}. Drop one of the two.")
+    return own | {"calibration": default_calibration(usual.bits)} | dict(given)
 
 
 def _document(recipe: RecipeLike | None) -> tuple[Mapping[str, Any], str]:
@@ -171,11 +200,15 @@ def _document(recipe: RecipeLike | None) -> tuple[Mapping[str, Any], str]:
     return recipe or {}, where
 
 
-def _preset_rules(base: Mapping[str, Any], given: Mapping[str, Any], user_rules: list[Rule]) -> list[Rule]:
+def _preset_rules(
+    base: Mapping[str, Any], given: Mapping[str, Any], user_rules: list[Rule], int8_embeddings: bool
+) -> list[Rule]:
     """The preset's rules, without the settings that the user gave for all tensors."""
     rules = []
     for rule in map(Rule.from_dict, base["rules"]):
         if kept := {key: value for key, value in rule.settings.items() if key not in given}:
             rules.append(replace(rule, settings=kept))
     embeddings = Rule.from_dict(int8_embeddings_rule())
-    return [*rules, embeddings] if given.get("bits", 8) < 8 and embeddings not in user_rules else rules
+    return (
+        [*rules, embeddings] if int8_embeddings and given.get("bits", 8) < 8 and embeddings not in user_rules else rules
+    )

@@ -8,12 +8,13 @@ from typing import Any
 
 from quantkit.base import limits
 from quantkit.base.errors import InputError, brief, check_choice, check_keys
+from quantkit.quant.named_schemes import named_scheme
 from quantkit.quant.presets import PRESETS, TARGETS
 from quantkit.quant.roles import ROLES
 from quantkit.quant.scheme import INTEGERS, Scheme
 from quantkit.quant.settings import ALGORITHM_KEYS, SETTING_KEYS, Settings
 
-_TOP_KEYS = ("preset", "target", "fit_plain", "exclude", "rules", *SETTING_KEYS)
+_TOP_KEYS = ("preset", "scheme", "target", "fit_plain", "exclude", "rules", *SETTING_KEYS)
 _RULE_KEYS = ("match", "role", *SETTING_KEYS)
 
 
@@ -37,6 +38,8 @@ def settings_in(table: Mapping[str, Any]) -> dict[str, Any]:
         scheme = Scheme(bits=found.get("bits", Scheme.bits), number_format=found["number_format"])
         if found.get("bits", scheme.bits) != scheme.bits:
             raise InputError(f"{scheme.format.name} has {scheme.bits} bits, not {found['bits']}.")
+        if scheme.format.fixed_block not in (None, found.get("block_size")) and found.get("block_size", 32) != 32:
+            raise InputError(f"{scheme.format.name} has blocks of {scheme.block_size}, not {found['block_size']}.")
         implied |= {} if found["number_format"] == INTEGERS else {"bits": scheme.bits}
         found["number_format"] = scheme.number_format
     if "algorithms" in found:
@@ -77,6 +80,8 @@ def check_document(document: Mapping[str, Any], where: str) -> None:
     check_keys(where, map(str, document), _TOP_KEYS)
     try:
         check_choice("preset", document.get("preset", "plain"), PRESETS)
+        if "scheme" in document:
+            named_scheme(document["scheme"])
         if "target" in document:
             check_choice("target", document["target"], TARGETS)
         check_choice("fit_plain", document.get("fit_plain", False), (False, True))

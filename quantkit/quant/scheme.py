@@ -8,9 +8,10 @@ from typing import Any
 
 from quantkit.base.errors import InputError, brief, check_choice, check_count
 from quantkit.quant.arrays import Shape
+from quantkit.quant.ggml_layout import own_layout
 from quantkit.quant.number_formats import NUMBER_FORMATS, NumberFormat
 
-GRANULARITIES = ("tensor", "channel", "block")
+GRANULARITIES = ("tensor", "channel", "block", "tile")
 MIN_BLOCKED_CHANNELS = 32
 INTEGERS = "int"
 
@@ -19,8 +20,9 @@ INTEGERS = "int"
 class Scheme:
     """How a weight is quantized: one scale per tensor, per output channel, or per block of `block_size` inputs.
 
-    A block is what vLLM calls a group, and `affine` is asymmetric quantization, with zero points. `number_format` is
-    "int" for integers of `bits`, or a name in `NUMBER_FORMATS`, which then sets `bits`.
+    A block is what vLLM calls a group, and a tile is a square of `block_size` outputs and inputs. `affine` is
+    asymmetric quantization, with zero points. `number_format` is "int" for integers of `bits`, or a name in
+    `NUMBER_FORMATS`, which then sets `bits`, and the block size if it has only one.
     """
 
     granularity: str = "block"
@@ -41,6 +43,11 @@ class Scheme:
             if self.bits not in (Scheme.bits, chosen.bits):
                 raise InputError(f"{chosen.name} has {chosen.bits} bits, not {brief(self.bits)}.")
             object.__setattr__(self, "bits", chosen.bits)
+            if chosen.fixed_block:
+                object.__setattr__(self, "granularity", "block")
+                object.__setattr__(self, "block_size", chosen.fixed_block)
+            if own_layout(chosen):  # in memory, that is
+                object.__setattr__(self, "scale_dtype", "f32")
             object.__setattr__(self, "number_format", INTEGERS if chosen.is_integer else chosen.name)
         check_choice("affine", self.affine, (False, True))
         check_choice("scale_dtype", self.scale_dtype, ("f16", "f32"))
@@ -72,24 +79,32 @@ class Scheme:
         input_axis %= len(shape)
         if self.granularity == "block":
             return tuple(self.block_size if axis == input_axis else 1 for axis in range(len(shape)))
+        if self.granularity == "tile":
+            return (*[self.block_size] * 2, *whole[2:])[: len(shape)]
         if len(shape) > 1:
             whole[-1 if input_axis == 0 else 0] = 1
         return tuple(whole)
 
     def for_convolution(self, shape: Shape) -> Scheme:
         """The scheme for a convolution weight [out, in / groups, ...]: per channel if it has too few inputs."""
+        if self.format.fixed_block or self.granularity == "tile":
+            raise InputError(f"{self} is for matrices. Give convolutions another scheme, in a recipe's rule.")
         if self.granularity == "block" and shape[1] < MIN_BLOCKED_CHANNELS:
             return replace(self, granularity="channel")
         return self
 
     def stored_bytes(self, shape: Shape, input_axis: int = -1) -> int:
         """The size on disk of a tensor's quantized values, scales and zero points."""
+        if layout := own_layout(self.format):
+            return math.prod(shape) // shape[input_axis] * layout.row_bytes(shape[input_axis])
         scales = math.prod(grid_shape(shape, self.block_shape(shape, input_axis)))
         per_scale = (2 if self.scale_dtype == "f16" else 4) + self.affine
         return math.prod(self.format.packed_shape(shape)) + scales * per_scale
 
     def __str__(self) -> str:
-        span = f"block {self.block_size}" if self.granularity == "block" else self.granularity
+        if self.format.fixed_block:
+            return self.format.name
+        span = f"{self.granularity} {self.block_size}" if self.granularity in ("block", "tile") else self.granularity
         return f"{self.format.name} {span}" + (" affine" if self.affine else "")
 
 

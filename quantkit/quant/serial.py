@@ -22,16 +22,21 @@ _CHECKSUM_BYTES = 8
 
 
 def encode(
-    codes: np.ndarray, scales: np.ndarray, zero_points: np.ndarray | None, scheme: Scheme, block_shape: Shape
+    codes: np.ndarray,
+    scales: np.ndarray,
+    zero_points: np.ndarray | None,
+    scheme: Scheme,
+    block_shape: Shape,
+    offsets: np.ndarray | None = None,
 ) -> bytes:
     fields = {"scheme": scheme.to_dict(), "shape": codes.shape, "block_shape": block_shape}
     header = json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
-    arrays = [scales, scheme.format.pack(codes), *([] if zero_points is None else [zero_points])]
+    arrays = [scales, scheme.format.pack(codes), *(each for each in (zero_points, offsets) if each is not None)]
     body = b"".join([_PREFIX.pack(_MAGIC, _VERSION, len(header)), header, *(array.tobytes() for array in arrays)])
     return body + xxhash.xxh3_64_digest(body)
 
 
-def decode(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, Scheme, Shape]:
+def decode(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, Scheme, Shape, np.ndarray | None]:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(f"QTensor.from_bytes takes bytes, not {type(data).__name__}.")
     if len(data) < _PREFIX.size + _CHECKSUM_BYTES or bytes(data[:4]) != _MAGIC:
@@ -46,7 +51,7 @@ def decode(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, Sche
     scheme, shape, block_shape = parse_layout(parse_json(body[_PREFIX.size : start], "QTensor bytes"))
     grid = grid_shape(shape, block_shape)
     parts = [(grid, "<f2" if scheme.scale_dtype == "f16" else "<f4"), (scheme.format.packed_shape(shape), "i1")]
-    parts += [(grid, "i1")] * scheme.affine
+    parts += [(grid, "i1")] * scheme.affine + [(grid, "<f4")] * scheme.format.has_offsets
     if len(body) - start != sum(math.prod(size) * np.dtype(dtype).itemsize for size, dtype in parts):
         raise InputError(f"These QTensor bytes do not hold a tensor of shape {list(shape)}.")
     arrays = []
@@ -54,11 +59,11 @@ def decode(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, Sche
         arrays.append(np.frombuffer(body, dtype, math.prod(size), start).reshape(size).copy())
         start += arrays[-1].nbytes
     codes, zero_points = scheme.format.unpack(arrays[1], shape), arrays[2] if scheme.affine else None
-    qmin, qmax = scheme.code_range
+    (qmin, qmax), offsets = scheme.code_range, arrays.pop() if scheme.format.has_offsets else None
     in_range = all(((array >= qmin) & (array <= qmax)).all() for array in (codes, *arrays[2:]))
-    if not in_range or not np.isfinite(arrays[0]).all():
+    if not in_range or not all(np.isfinite(each).all() for each in (arrays[0], offsets) if each is not None):
         raise InputError("These QTensor bytes hold a value or a scale that their scheme does not allow.")
-    return codes, arrays[0], zero_points, scheme, block_shape
+    return codes, arrays[0], zero_points, scheme, block_shape, offsets
 
 
 def parse_layout(fields: object) -> tuple[Scheme, Shape, Shape]:

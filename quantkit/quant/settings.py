@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 from quantkit.base.errors import InputError, brief, check_choice
+from quantkit.quant.ggml_layout import own_layout
 from quantkit.quant.inputs import ACTIVATIONS, ROTATION_SIZES, InputPlan
 from quantkit.quant.number_formats import INT8
 from quantkit.quant.roles import TensorInfo
@@ -53,7 +54,7 @@ class Settings:
         if type(self.percentile) not in (int, float) or not 50 < self.percentile <= 100:
             raise InputError(f"percentile must be a number above 50 and at most 100, not {brief(self.percentile)}.")
         if not self.scheme.format.has_kernel and self.activations == "static":
-            raise InputError(f"{self.scheme.format.name} runs weight-only, so it cannot have static activations.")
+            raise InputError(f"{self.scheme.format.name} has no integer kernel, so it cannot have static activations.")
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -78,19 +79,27 @@ class Settings:
         """Whether the scales are those of `QTensor.quantize`, with no scale search and no export constraint."""
         signed = self.scheme.format.signed_scales
         unconstrained = self.scale_format.dtype is None and not (self.scale_format.positive and signed)
+        if own_layout(self.scheme.format):
+            return False
         return self.calibration == "minmax" and unconstrained and not self.keeps_headroom(tensor)
 
     def plan_for(self, tensor: TensorInfo) -> InputPlan:
         """The tensor's activation quantization, before any algorithm adds a transform or a static scale."""
         scheme = self.scheme_for(tensor)
         # A tensor of the role "other" keeps this setting, as --config may later make it run as a layer.
-        if self.activations == "float" or tensor.role == "embedding" or not scheme.format.has_kernel:
+        if (
+            self.activations == "float"
+            or tensor.role == "embedding"
+            or not (scheme.format.has_kernel or (scheme.format.input_format and len(tensor.shape) == 2))
+        ):
             return InputPlan("float")
         # Depthwise kernels accumulate in float, so int8 activations would gain nothing.
         if tensor.is_depthwise and self.activations == "dynamic":
             return InputPlan("float")
         affine = self.affine_activations or tensor.after_relu  # a symmetric range would leave half the values unused
-        return InputPlan("dynamic", affine=affine and scheme.granularity != "block")
+        return InputPlan(
+            "dynamic", affine=affine and scheme.granularity in ("tensor", "channel") and scheme.format.has_kernel
+        )
 
 
 SETTING_KEYS = tuple(item.name for item in fields(Settings) if item.name != "scale_format")

@@ -56,7 +56,7 @@ class InMemoryWeight:
         if not isinstance(weight, QTensor):
             return weight.nbytes
         return (
-            weight.codes.size // weight.scheme.format.codes_per_byte
+            weight.codes.size * weight.scheme.bits // 8
             + weight.scales.nbytes
             + weight.scales.size * weight.scheme.affine
         )

@@ -73,6 +73,11 @@ def _sections(report: Document) -> list[str]:
     return sections + [f"> Warning: {prose(warning)}" for warning in report["warnings"]]
 
 
+def figures(report: Document) -> str:
+    """A report without its heading."""
+    return "\n\n".join(filter(None, _sections(report)))
+
+
 def _evaluation(report: Document) -> list[str]:
     gate = report["gate"]
     mark = _MARKS["pass" if gate["passed"] else "fail"] + " " if gate["checks"] else ""

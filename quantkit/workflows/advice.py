@@ -131,8 +131,9 @@ def _recipe_changes(
         why = f"{algorithms} outliers, and GPTQ compensates for the weights' quantization error."
         number_format = resolve_recipe(recipe=recipe).defaults.scheme.format
         bits = {} if number_format is Scheme().format else {"bits": number_format.bits}
-        if number_format.is_integer:  # no flag names another number format
-            yield why, {"preset": "accurate", **bits, "target": target, "exclude": list(recipe.get("exclude", ()))}
+        layout = {"scheme": recipe["scheme"]} if recipe.get("scheme") else {**bits, "target": target}
+        if number_format.is_integer or recipe.get("scheme"):  # no flag names another number format
+            yield why, {"preset": "accurate", **layout, "exclude": list(recipe.get("exclude", ()))}
     elif (share := sum(layer.activations_share for layer in layers)) > 0.5 and target is None:
         why = f"Activations carry {share:.0%} of the error. Leaving them float costs speed, but no size."
         yield why, {"activations": "float"}

@@ -23,7 +23,6 @@ from quantkit.base.errors import InputError, check_count
 from quantkit.base.paths import user_path
 from quantkit.data import DataOptions, collate, open_samples
 from quantkit.evaluation.memory import required_bytes
-from quantkit.formats.foreign import DequantizedWeight
 from quantkit.formats.gguf.container import is_gguf
 from quantkit.formats.onnx.runner import OnnxRunner
 from quantkit.workflows.evaluate import environment
@@ -107,8 +106,8 @@ def _quantized_side(
         return get_backend("native" if backend == "auto" else backend, threads), pair.runner, "ONNX Runtime"
     if pair.quantized_network is None:
         raise InputError(f"{pair.name}: quantkit cannot run this model, so it cannot be timed.")
-    sources = (layer.source for layer in pair.quantized_network.modules() if isinstance(layer, nn.Weighted))
-    if any(isinstance(source, DequantizedWeight) and source.fake_quantize for source in sources):
+    layers = (layer for layer in pair.quantized_network.modules() if isinstance(layer, nn.Weighted))
+    if any(layer.fake_quantize or layer.runs_dequantized for layer in layers):
         raise InputError(
             f"{pair.name}: quantkit has no kernels for some of its types, and only emulates them in float32. "
             "Time it in its own runtime."

@@ -19,6 +19,7 @@ from quantkit.backends import Backend, get_backend
 from quantkit.base import progress
 from quantkit.base.atomic import LISTING
 from quantkit.base.errors import InputError, collecting_warnings, warn
+from quantkit.base.paths import user_path
 from quantkit.base.words import percent
 from quantkit.checkpoint import sidecars
 from quantkit.data import DataOptions, decoding_within
@@ -41,9 +42,11 @@ from quantkit.execution.cluster import Cluster
 from quantkit.report import files
 from quantkit.report.notebook import Report
 from quantkit.version import __version__
+from quantkit.workflows import cards
 from quantkit.workflows.cluster import connect_cluster
 from quantkit.workflows.model_pair import ModelPair, open_pair, with_recorded_data
 from quantkit.workflows.options import ExecutionOptions, LoadOptions
+from quantkit.workflows.outputs import find_quantized_model
 
 _MIN_TOKENS = 200
 _DRIFT_BATCHES = 2  # the batches on which each block's output is compared
@@ -69,6 +72,7 @@ def evaluate(
     cache: bool = True,
     float_precision: str = "f32",
     cluster: str | None = None,
+    card: bool = False,
     **data_options: Any,
 ) -> Report:
     """Measure a quantized model's accuracy against its float model, and check `require` and `baseline`.
@@ -82,6 +86,9 @@ def evaluate(
     # The cache's key does not cover the code of a user's own architecture.
     cache = cache and architecture is None
     execution = ExecutionOptions(backend, threads, max_memory, cluster, batch_size, cache, float_precision)
+    export = user_path(find_quantized_model(model)) if card else None
+    if export:
+        cards.own_card(export)
     previous = None if baseline is None else Baseline.read(baseline)
     with (
         collecting_warnings() as warnings,
@@ -100,6 +107,8 @@ def evaluate(
         result = measure(pair, options, execution, files.has_html(paths), task)
     result = apply_gate(replace(result, warnings=warnings), requirements, previous, tolerance)
     files.write_reports(result.to_dict(), paths)
+    if export:
+        cards.add_figures(export, result.to_dict())
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from quantkit.base.errors import InputError, check_choice
 from quantkit.base.paths import user_path
 from quantkit.base.units import format_size, parse_size
 from quantkit.checkpoint import Checkpoint
-from quantkit.checkpoint.origin import find_float
+from quantkit.checkpoint.origin import export_origin, find_float
 from quantkit.execution import resolve_threads
 from quantkit.execution.machine import resident_memory
 from quantkit.formats.chunks import working_bytes
@@ -21,11 +22,12 @@ from quantkit.formats.compressed.writer import write_compressed
 from quantkit.formats.constraint_check import check_fit
 from quantkit.formats.constraints import FORMAT_CONSTRAINTS
 from quantkit.formats.floats import FLOAT_TYPES, write_floats
-from quantkit.formats.folder import is_exported_safetensors
+from quantkit.formats.folder import ORIGIN_KEY, is_exported_safetensors
 from quantkit.formats.gguf.container import is_exported_gguf
 from quantkit.formats.gguf.writer import GgufExport
 from quantkit.formats.onnx.files import is_exported_onnx
 from quantkit.formats.onnx.writer import OnnxExport
+from quantkit.workflows import cards
 from quantkit.workflows.options import LoadOptions
 from quantkit.workflows.outputs import find_quantized_model
 
@@ -47,6 +49,7 @@ def export_model(
     architecture: str | Factory | None = None,
     threads: int | None = None,
     max_memory: str | int | None = None,
+    modelfile: bool = False,
 ) -> Path:
     """Export a quantized model with its quantized values and scales unchanged, and return the path written."""
     check_choice("format", format, FORMATS)
@@ -60,10 +63,14 @@ def export_model(
         raise InputError("--data is for --format onnx, where it shows the shape of a model's arrays.")
     threads, path = resolve_threads(threads), user_path(output)
     single_file = _is_single_file(format, path)
+    if modelfile:
+        cards.check_modelfile(format, path)
     checkpoint = _open(model, LoadOptions(revision, config), needs_config=format != "float")
-    folder = checkpoint.location.folder
-    atomic.check_output(
-        path, [*checkpoint.files, *filter(None, [folder])], force, _IS_OWN_EXPORT[format] if single_file else None
+    check_export_path(checkpoint, format, path, force)
+    assert checkpoint.record is not None
+    origin = export_origin(checkpoint, path.resolve().parent if single_file else path)
+    checkpoint = replace(
+        checkpoint, record=replace(checkpoint.record, notes=checkpoint.record.notes | {ORIGIN_KEY: origin})
     )
     write = _writer(checkpoint, format, dtype or "f32", architecture, single_file, data)
     if max_memory is not None:
@@ -71,7 +78,19 @@ def export_model(
     checkpoint.verify(threads)
     with (atomic.staged_file if single_file else atomic.staged_folder)(path, force) as staged:
         write(staged)
+        if format != "float" and not single_file:
+            cards.write_card(checkpoint, format, path, staged)
+    if format != "float" and single_file:
+        cards.write_card(checkpoint, format, path)
+    if modelfile:
+        cards.write_modelfile(path)
     return path
+
+
+def check_export_path(source: Checkpoint, format: str, path: Path, force: bool) -> None:
+    """Refuse a path whose writing would destroy something, such as the files of `source`."""
+    is_own = _IS_OWN_EXPORT[format] if _is_single_file(format, path) else None
+    atomic.check_output(path, [*source.files, *filter(None, [source.location.folder])], force, is_own)
 
 
 def _is_single_file(format: str, output: Path) -> bool:

@@ -11,7 +11,7 @@ from quantkit.architectures.build import build
 from quantkit.backends import availability, get_backend
 from quantkit.base.errors import InputError
 from quantkit.checkpoint import open_checkpoint
-from quantkit.checkpoint.format import FORMAT_VERSION, StoredQTensor
+from quantkit.checkpoint.format import FORMAT_VERSION, StoredQTensor, format_version
 from quantkit.checkpoint.stored import StoredTensor
 from quantkit.execution import available_cores
 from quantkit.version import __version__
@@ -31,7 +31,8 @@ def inspect(model: str | Path, *, revision: str | None = None, config: str | Pat
         "model": checkpoint.location.name,
         "task": task,
         "not_runnable": checkpoint.foreign_quantization() or why or None,
-        "format_version": record and FORMAT_VERSION,
+        "format_version": record
+        and format_version(tensor.scheme for tensor in checkpoint.tensors.values() if tensor.scheme),
         "bytes": checkpoint.nbytes,
         "weights": checkpoint.weight_count,
         "bits_per_weight": checkpoint.bits_per_weight,

@@ -20,6 +20,7 @@ from quantkit.base import atomic
 from quantkit.base.documents import read_json_object
 from quantkit.base.errors import InputError, collecting_warnings
 from quantkit.checkpoint import open_checkpoint, sidecars
+from quantkit.checkpoint.stored import stamp_of
 from quantkit.data import DataOptions, decoding_within, open_samples
 from quantkit.evaluation import gate
 from quantkit.evaluation.baseline import Baseline
@@ -27,10 +28,12 @@ from quantkit.evaluation.float_cache import code_digest
 from quantkit.evaluation.memory import memory_limit
 from quantkit.evaluation.tasks import TASKS
 from quantkit.execution import resolve_threads
-from quantkit.report import files
+from quantkit.report import card, files
 from quantkit.report.notebook import Report
+from quantkit.workflows import cards
 from quantkit.workflows.cluster import numerics_fingerprint
 from quantkit.workflows.evaluate import measure, metric_names
+from quantkit.workflows.export import check_export_path, export_model
 from quantkit.workflows.jobs import JobRun
 from quantkit.workflows.model_pair import open_pair
 from quantkit.workflows.options import ExecutionOptions
@@ -55,6 +58,15 @@ class RunPlan:
     @property
     def model(self) -> Path:
         return self.folder / "model"
+
+    @property
+    def export(self) -> Path:
+        return self.folder / ("model.gguf" if self.run.format == "gguf" else str(self.run.format))
+
+    def export_stamps(self) -> list[list[int]]:
+        """The size and time of each of the export's files."""
+        files = [self.export, *sorted(self.export.rglob("*"))] if self.run.format else []
+        return [list(stamp_of(file.stat())) for file in files if file.is_file()]
 
     @property
     def report(self) -> Path:
@@ -129,7 +141,7 @@ class Planner:
             code_digest(), numerics_fingerprint(self.backend), content, run.recipe.to_dict(), calibration
         )
         # The built-in data is part of the code, so its description adds nothing.
-        report_key = _digest(model_key, run.name, data if run.data.data else _options_key(run.data))
+        report_key = _digest(model_key, run.name, run.format, data if run.data.data else _options_key(run.data))
         location = loaded.checkpoint.location
         named = location.adapter if location.adapter and run.loading.adapter is None else location
         revision = named.revision or run.loading.revision
@@ -139,6 +151,8 @@ class Planner:
         inputs += [loaded.folder / name for name in sidecars.sidecars(loaded.folder)]
         files.check_not_inputs([plan.report, *reports], inputs)
         plan.check_folder()
+        if run.format:
+            check_export_path(loaded.checkpoint, run.format, plan.export, force=True)
         return plan
 
     def _open(self, run: JobRun) -> tuple[LoadedModel, str]:
@@ -186,6 +200,8 @@ class JobRunner:
         state = self._reusable_state(plan)
         if state.get("report_key") != plan.report_key or (self.by_layer and not state["by_layer"]):
             return None
+        if plan.export_stamps() != state.get("export", []):
+            return None
         if self.keep_models and plan.model_digest() != state["model"]:
             return None
         atomic.remove_stale_workspaces(plan.state_file.resolve())  # removes what a killed write left
@@ -202,19 +218,39 @@ class JobRunner:
             plan.save(**model_state)
         execution = replace(self.execution, cache=self.execution.cache and run.loading.architecture is None)
         with collecting_warnings() as warnings, decoding_within(memory_limit(execution.max_memory)):
-            pair = open_pair(plan.model, run.model, replace(run.loading, config=None), execution.threads)
-            report = measure(pair, run.data, execution, self.by_layer)
+            if run.format:
+                self._export(plan)
+            loading = run.loading if run.format else replace(run.loading, config=None)
+            pair = open_pair(plan.export if run.format else plan.model, run.model, loading, execution.threads, run.data)
+            report = measure(
+                replace(pair, recipe=pair.recipe or run.recipe.to_dict()), run.data, execution, self.by_layer
+            )
         report = replace(report, model=run.name, warnings=list(dict.fromkeys([*model_state["warnings"], *warnings])))
+        if run.format and card.unedited_text(cards.card_path(plan.export)):
+            cards.add_figures(plan.export, report.to_dict())
         del pair  # Windows cannot delete a memory-mapped file
         if not self.keep_models:
             with atomic.workspace(plan.model) as scratch:  # moved first, so that a kill leaves no partial model
                 plan.model.rename(scratch / "unwanted")
-        plan.save(**model_state, report_key=plan.report_key, by_layer=self.by_layer, report=report.to_dict())
+        plan.save(
+            **model_state,
+            export=plan.export_stamps(),
+            report_key=plan.report_key,
+            by_layer=self.by_layer,
+            report=report.to_dict(),
+        )
         return report
 
     def _reusable_state(self, plan: RunPlan) -> dict[str, Any]:
         """The saved state, except with --force or a user's own architecture, whose code the cache keys do not cover."""
         return {} if self.force or plan.run.loading.architecture else plan.state()
+
+    def _export(self, plan: RunPlan) -> None:
+        run = plan.run
+        is_traced = open_checkpoint(plan.model).graph is not None
+        arrays = run.data.data if run.format == "onnx" and run.data.is_arrays and not is_traced else None
+        options: dict[str, Any] = {"architecture": run.loading.architecture, "threads": self.execution.threads}
+        export_model(plan.model, format=str(run.format), output=plan.export, force=True, data=arrays, **options)
 
     def _quantize(self, plan: RunPlan) -> None:
         run, execution = plan.run, self.execution

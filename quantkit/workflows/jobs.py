@@ -12,12 +12,12 @@ from typing import Any
 import xxhash
 
 from quantkit.base.documents import read_toml
-from quantkit.base.errors import InputError, brief, check_keys, suggestion
+from quantkit.base.errors import InputError, brief, check_choice, check_keys, suggestion
 from quantkit.base.paths import user_path
 from quantkit.data import DATA_KEYS, DataOptions
 from quantkit.evaluation.gate import Requirement, parse_requirements, parse_tolerance
 from quantkit.quant import Scheme
-from quantkit.quant.presets import PRESETS
+from quantkit.quant.presets import PRESETS, TARGETS
 from quantkit.quant.recipe import Recipe, resolve_recipe
 from quantkit.quant.settings import SETTING_KEYS
 from quantkit.workflows.evaluate import metric_names
@@ -25,7 +25,7 @@ from quantkit.workflows.options import LoadOptions
 
 TomlTable = dict[str, Any]
 
-_VARIANT_KEYS = ("name", "preset", "recipe", "require", "baseline", "tolerance")
+_VARIANT_KEYS = ("name", "preset", "scheme", "format", "recipe", "require", "baseline", "tolerance")
 _MODEL_KEYS = ("model", "revision", "config", "architecture", "adapter")
 _KEYS = (*_MODEL_KEYS, *_VARIANT_KEYS, *DATA_KEYS, "presets", "variants", "calibrate")
 _COUNT_KEYS = ("limit", "window", "min_context")
@@ -47,6 +47,7 @@ class JobRun:
     require: tuple[Requirement, ...]
     baseline: Path | None
     tolerance: float | None = None
+    format: str | None = None  # the model is exported in it, and the export is measured
 
     @property
     def slug(self) -> str:
@@ -122,12 +123,14 @@ def _runs(file: Path, recipes: set[Path]) -> Iterator[JobRun]:
         "data": _data_options(folder, job),
     }
     for variant in _variants(job):
-        chosen = {key: job[key] for key in ("preset", "recipe", "baseline", "tolerance") if key in job} | variant
+        chosen = {key: job[key] for key in _VARIANT_KEYS if key in job and key not in ("name", "require")} | variant
         given, preset = chosen.get("recipe"), _text(chosen, "preset")
         source = given if isinstance(given, dict) else _path(folder, chosen, "recipe")
         if isinstance(given, str) and given in PRESETS and not os.path.exists(str(source)):  # noqa: PTH110
             raise InputError(f'recipe names a file, and {given} is a preset. Write preset = "{given}".')
-        recipe = resolve_recipe(preset and preset.lower(), source)
+        if format := (_text(chosen, "format") or "").lower() or None:
+            check_choice("format", format, TARGETS)
+        recipe = resolve_recipe(preset and preset.lower(), source, target=format, scheme=_text(chosen, "scheme"))
         label = _text(variant, "name") or _label(recipe, source if "recipe" in variant else None)
         required = [parse_requirements(part.get("require", ()), metric_names()) for part in (job, variant)]
         yield JobRun(
@@ -136,6 +139,7 @@ def _runs(file: Path, recipes: set[Path]) -> Iterator[JobRun]:
             require=(*required[0], *required[1]),
             baseline=_path(folder, chosen, "baseline"),
             tolerance=parse_tolerance(chosen.get("tolerance")),
+            format=format,
             **shared,
         )
 
@@ -158,6 +162,8 @@ def _named_recipes(document: TomlTable, folder: Path) -> Iterator[Path]:
 def _label(recipe: Recipe, source: object) -> str:
     if isinstance(source, Path):
         return source.stem
+    if recipe.scheme:
+        return f"{recipe.preset}-{recipe.scheme}"
     number_format = recipe.defaults.scheme.format
     return recipe.preset + ("" if number_format is Scheme().format else f"-{number_format.name}")
 

@@ -12,14 +12,16 @@ from quantkit.architectures import Architecture
 from quantkit.architectures.build import LoadedModel, build, unknown_model
 from quantkit.base import progress
 from quantkit.base.errors import InputError, warn
+from quantkit.base.paths import user_path
 from quantkit.base.words import counted
-from quantkit.checkpoint import Checkpoint, open_checkpoint
+from quantkit.checkpoint import Checkpoint, Location, open_checkpoint
 from quantkit.checkpoint.onnx_file import is_onnx
-from quantkit.checkpoint.origin import check_origin, find_float
+from quantkit.checkpoint.origin import check_origin, find_exported_float, find_float
 from quantkit.data import DataOptions
 from quantkit.evaluation.runners import Runner
 from quantkit.execution import resolve_threads
-from quantkit.formats.registry import foreign_file, open_foreign
+from quantkit.formats.gguf.container import is_gguf
+from quantkit.formats.registry import check_same_layers, foreign_file, open_foreign, recorded_origin
 from quantkit.workflows.options import DEFAULT_LOADING, LoadOptions
 from quantkit.workflows.outputs import find_quantized_model
 
@@ -51,7 +53,7 @@ def open_pair(
     The adapter applies to the float model. `data` serves to trace the float model of another tool's file.
     """
     model, threads = find_quantized_model(model), resolve_threads(threads)
-    if file := foreign_file(model):
+    if file := foreign_file(model, None if against else loading.revision):
         return _foreign_pair(file, against, loading, threads, data)
     quantized = open_checkpoint(model, None if against else loading.revision, loading.config)
     location, record = quantized.location, quantized.record
@@ -61,6 +63,8 @@ def open_pair(
         raise InputError(
             f"{location.weights}: not quantized. Run `quantkit quantize` on it, and name what that writes."
         )
+    if float_gguf := _float_gguf(against, loading):
+        return _own_pair_with_gguf(quantized, float_gguf, threads)
     if against is None:
         original = find_float(quantized, loading.adapter)
     else:
@@ -97,18 +101,55 @@ def open_pair(
     )
 
 
+def _float_gguf(against: str | Path | Location | None, loading: LoadOptions) -> LoadedModel | None:
+    """The float model, if `against` names a GGUF file."""
+    if not isinstance(against, str | Path) or not (
+        str(against).lower().endswith(".gguf") or is_gguf(user_path(against))
+    ):
+        return None
+    if loading.config or loading.architecture or loading.adapter:
+        raise InputError(f"{against}: a GGUF file takes no --config, --architecture or --adapter.")
+    from quantkit.formats.gguf.standalone import load_gguf
+
+    file = foreign_file(against, loading.revision)
+    return None if file is None else load_gguf(file, require_float=True)
+
+
+def _own_pair_with_gguf(quantized: Checkpoint, original: LoadedModel, threads: int) -> ModelPair:
+    assert quantized.record is not None
+    quantized.verify(threads)
+    loaded, location = build(quantized), quantized.location
+    check_same_layers(loaded, original)
+    return ModelPair(
+        name=location.name,
+        original=original,
+        content_hash=original.checkpoint.content_hash(threads),
+        folder=original.folder,
+        nbytes=quantized.nbytes,
+        quantized_network=loaded.network,
+        recipe=quantized.record.recipe,
+        arithmetic=_describe_arithmetic(loaded),
+    )
+
+
 def _foreign_pair(
-    model: Path | Checkpoint, against: str | Path | None, loading: LoadOptions, threads: int, data: DataOptions | None
+    model: Path | Checkpoint,
+    against: str | Path | Location | None,
+    loading: LoadOptions,
+    threads: int,
+    data: DataOptions | None,
 ) -> ModelPair:
-    """Open a GGUF, ONNX or compressed-tensors model and its float model. Both use the float model's tokenizer."""
+    """Open a model in another format, and its float model. Both use the float model's tokenizer."""
     where = model if isinstance(model, Path) else model.location.weights
     if against is None:
-        raise InputError(f"{where}: this format does not record its float model. Name that with --against.")
-    original = loading.load_float(against, data, for_onnx=is_onnx(where))
+        found = find_exported_float(where, recorded_origin(model), loading.adapter)
+        against, loading = found.location, replace(loading, revision=None, adapter=None)
+    float_gguf = _float_gguf(against, loading)
+    original = float_gguf or loading.load_float(against, data, for_onnx=is_onnx(where))
     checkpoint = original.checkpoint
     foreign = open_foreign(model, original, loading.architecture, threads)
     content_hash = checkpoint.content_hash(threads)
-    if foreign.source_hash not in (None, content_hash):
+    if foreign.source_hash not in (None, content_hash) and not float_gguf:
         raise InputError(
             f"{checkpoint.location.weights}: not the float model behind {where}, as its content differs. "
             "Name the right one with --against, and any --adapter that was merged."

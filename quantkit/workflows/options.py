@@ -15,7 +15,7 @@ from quantkit.backends.registry import BACKENDS
 from quantkit.base import progress
 from quantkit.base.errors import InputError, check_choice, check_count
 from quantkit.base.units import parse_size
-from quantkit.checkpoint import Checkpoint, open_checkpoint
+from quantkit.checkpoint import Checkpoint, Location, open_checkpoint
 from quantkit.execution import Executor
 
 if TYPE_CHECKING:
@@ -37,12 +37,12 @@ class LoadOptions:
                 raise InputError("Give one --adapter. To combine several, use peft's add_weighted_adapter().")
             object.__setattr__(self, "adapter", next(iter(given), None))
 
-    def open(self, model: str | Path) -> Checkpoint:
+    def open(self, model: str | Path | Location) -> Checkpoint:
         return open_checkpoint(model, self.revision, self.config, self.adapter)
 
     def load_float(
         self,
-        model: str | Path,
+        model: str | Path | Location,
         data: DataOptions | None = None,
         trace: bool = True,
         max_memory: str | int | None = None,

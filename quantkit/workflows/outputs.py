@@ -141,6 +141,18 @@ def _report_float_share(loaded: LoadedModel, tensors: Mapping[str, OutputTensor]
         progress.note(f"{message(floats)}.")
 
 
+def _is_export(path: Path) -> bool:
+    from quantkit.formats.folder import is_exported_safetensors
+    from quantkit.formats.gguf.container import is_exported_gguf
+    from quantkit.formats.onnx.files import is_exported_onnx
+
+    checks = {".gguf": is_exported_gguf, ".onnx": is_exported_onnx, _SUFFIX: is_exported_safetensors}
+    with contextlib.suppress(OSError):
+        files = sorted(path.glob("model*")) if path.is_dir() else [path]
+        return any(file.suffix in checks and file.is_file() and checks[file.suffix](file) for file in files)
+    return False
+
+
 def find_quantized_model(given: str | Path | None) -> str | Path:
     """The model that the user named, or else the only one in the current folder."""
     if given is not None:
@@ -155,6 +167,7 @@ def find_quantized_model(given: str | Path | None) -> str | Path:
         return Path()
     visible = sorted(path for path in Path().iterdir() if not path.name.startswith("."))
     found = [path for path in visible if is_model_folder(path) or (is_single_file(path) and is_quantized_file(path))]
+    found = found or [path for path in visible if _is_export(path)]
     if not found:
         raise InputError(
             "There is no quantized model in this folder. Name one, or run `quantkit quantize MODEL` first."

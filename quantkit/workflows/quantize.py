@@ -13,11 +13,12 @@ from quantkit.architectures.build import LoadedModel
 from quantkit.architectures.custom import is_torch_module
 from quantkit.architectures.registry import Factory
 from quantkit.base import atomic
-from quantkit.base.errors import InputError, brief, check_keys, warn
+from quantkit.base.errors import InputError, brief, check_choice, check_keys, warn
 from quantkit.base.paths import user_path
 from quantkit.checkpoint import open_checkpoint
 from quantkit.checkpoint.writer import OutputTensor
 from quantkit.execution import Threads, resolve_threads
+from quantkit.quant.presets import TARGETS
 from quantkit.quant.recipe import Recipe, RecipeLike, resolve_recipe
 from quantkit.quant.settings import SETTING_KEYS
 from quantkit.workflows.cluster import connect_cluster
@@ -36,6 +37,8 @@ def quantize(
     model: Any,
     output: str | Path | None = None,
     *,
+    scheme: str | None = None,
+    format: str | None = None,
     preset: str | None = None,
     recipe: RecipeLike | None = None,
     target: str | None = None,
@@ -49,17 +52,23 @@ def quantize(
     threads: int | None = None,
     max_memory: str | int | None = None,
     cluster: str | None = None,
+    modelfile: bool = False,
     **options: Any,
 ) -> Path:
     """Quantize a float model or a torch module, and return the path written.
 
     A recipe's keys, such as `bits`, are keywords that override the preset. So are `data` and the other data flags.
+    With `format`, or an `output` that ends in .gguf or .onnx, the model is exported, and only the export is kept.
     """
+    if (size := options.pop("group_size", None)) is not None and options.get("block_size") not in (None, size):
+        raise InputError("group_size is another name of block_size. Give one.")
+    options |= {} if size is None else {"block_size": size}
     overrides = {key: value for key, value in options.items() if key in SETTING_KEYS}
     data_options = {key: value for key, value in options.items() if key not in overrides}
     execution = ExecutionOptions(backend, threads, max_memory, cluster)
     data = _data_options(data_options)
-    resolved = resolve_recipe(preset, _recipe_from(recipe), exclude, target, **overrides)
+    format = _export_format(format, output, target)
+    resolved = resolve_recipe(preset, _recipe_from(recipe), exclude, format or target, scheme, **overrides)
     writer_threads = min(resolve_threads(threads), MAX_WRITER_THREADS)
     if not isinstance(model, str | os.PathLike):
         model, output = _saved_module(model, output, resolved, data, config, force)
@@ -67,7 +76,18 @@ def quantize(
     loaded = LoadOptions(revision, config, architecture, adapter).load_float(
         model, data, traces, max_memory, resolved.target == "onnx"
     )
-    path = choose_output(loaded.checkpoint, output, resolved.defaults.scheme.format.name, force)
+    label = resolved.scheme or resolved.defaults.scheme.format.name
+    if format is None:
+        path = choose_output(loaded.checkpoint, output, label, force)
+    else:
+        from quantkit.workflows.export import check_export_path
+
+        path = user_path(output or f"{loaded.checkpoint.location.name}-{label}{'.gguf' * (format == 'gguf')}")
+        check_export_path(loaded.checkpoint, format, path, force)
+    if modelfile:
+        from quantkit.workflows.cards import check_modelfile
+
+        check_modelfile(format, path)
     if loaded.architecture is None and loaded.tensors and resolved.target is None:
         warn(
             f"No known architecture, as {loaded.why_unknown}. "
@@ -89,8 +109,8 @@ def quantize(
             and resolved.target != "gguf"
             and not checks_sensitivity
         ):
-            scheme, plan = settings.scheme_for(tensor), initial_plan(tensor, settings)
-            outputs[name] = OutputTensor(loaded.checkpoint.tensors[name], scheme, tensor.input_axis, plan)
+            source, plan = loaded.checkpoint.tensors[name], initial_plan(tensor, settings)
+            outputs[name] = OutputTensor(source, settings.scheme_for(tensor), tensor.input_axis, plan)
     notes = tracing_notes(loaded, architecture)
     with contextlib.ExitStack() as stack:
         execution = stack.enter_context(connect_cluster(execution))
@@ -108,8 +128,35 @@ def quantize(
                 outputs, resolved = keep_sensitive_layers_float(loaded, resolved, outputs, data, context)
                 notes |= calibration.options_note(data, folder.resolve().parent)
         writers = execution.executor or Threads(writer_threads)
-        save_quantized(loaded, path, outputs, resolved.to_dict(), notes, writers, force=force)
-    return path
+        if format is None:
+            save_quantized(loaded, path, outputs, resolved.to_dict(), notes, writers, force=force)
+            return path
+        from quantkit.workflows.export import export_model
+
+        own = stack.enter_context(atomic.workspace(path.resolve())) / loaded.checkpoint.location.name
+        save_quantized(loaded, own, outputs, resolved.to_dict(), notes, writers)
+        arrays = data.data if format == "onnx" and data and data.is_arrays and not loaded.checkpoint.graph else None
+        return export_model(
+            own,
+            format=format,
+            output=path,
+            force=force,
+            data=arrays,
+            architecture=architecture,
+            threads=threads,
+            modelfile=modelfile,
+        )
+
+
+def _export_format(format: str | None, output: str | Path | None, target: str | None) -> str | None:
+    """The format that is asked for, or that the output's name implies."""
+    suffix = Path(output or "").suffix.lower()[1:]
+    if (format := format or (suffix if suffix in ("gguf", "onnx") else None)) is None:
+        return None
+    check_choice("--format", format, TARGETS)
+    if target not in (None, format):
+        raise InputError(f"The output is {format}, and --target is {target}. Drop one.")
+    return format
 
 
 def tracing_notes(loaded: LoadedModel, architecture: object) -> dict[str, Any]:
@@ -136,7 +183,8 @@ def _saved_module(
     from quantkit.workflows.tracing import save_module
 
     path = user_path(output or f"{type(module).__name__}-{recipe.defaults.scheme.format.name}")
-    check_output_path(path, [], force)
+    if recipe.target is None or path.suffix.lower() != ".onnx":
+        check_output_path(path, [], force)
     file = path.resolve().with_name(f"{path.resolve().name.removesuffix('.safetensors')}-float.safetensors")
     save_module(module, file, data, config, force)
     return file, path

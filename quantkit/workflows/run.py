@@ -40,6 +40,7 @@ def run(
     config: str | Path | None = None,
     architecture: str | Factory | None = None,
     adapter: str | Path | None = None,
+    against: str | Path | None = None,
     backend: str = "auto",
     threads: int | None = None,
     on_text: Callable[[str], None] = lambda text: None,
@@ -53,6 +54,7 @@ def run(
         model,
         LoadOptions(revision, config, architecture, adapter),
         DataOptions(path if path and path.suffix.lower() == ".npz" else None),
+        against,
     )
     runnable, traits, folder = runnable_model(loaded, backend, threads), loaded.network.traits, loaded.folder
     if labels is not None:

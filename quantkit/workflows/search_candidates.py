@@ -22,6 +22,7 @@ from quantkit.algorithms.search.sensitivity import measure_sensitivity
 from quantkit.algorithms.sizes import float_bytes, quantized_bytes
 from quantkit.architectures.build import LoadedModel
 from quantkit.checkpoint.origin import adapter_notes
+from quantkit.quant.number_formats import FP8, GGML_FORMATS, MXFP4, NVFP4, NumberFormat
 from quantkit.quant.presets import default_calibration
 from quantkit.quant.recipe import Recipe, Rule, Settings, pattern_for, resolve_recipe
 from quantkit.quant.roles import by_stack
@@ -35,13 +36,25 @@ def _blocks(bits: int, size: int) -> dict[str, Any]:
     return {"granularity": "block", "block_size": size, "bits": bits, "scale_dtype": "f16", "calibration": calibration}
 
 
-_CHANNELS = {"granularity": "channel", "bits": 8, "scale_dtype": "f32", "calibration": "minmax"}
+def _in_format(number_format: NumberFormat) -> dict[str, Any]:
+    bits = number_format.bits
+    return {"number_format": number_format.name, "bits": bits, "calibration": default_calibration(bits)}
+
+
+_PER_CHANNEL = {"granularity": "channel", "scale_dtype": "f32"}
+_CHANNELS = _PER_CHANNEL | {"bits": 8, "calibration": "minmax"}
 _FLOAT = {"float": True}
 # The schemes to try for each target, as recipe rules. A layer's sensitivity is measured with the first that fits it.
 _CANDIDATE_RULES = {
-    None: (_blocks(4, 32), _blocks(4, 64), _CHANNELS, _blocks(8, 32)),
-    "gguf": (_blocks(4, 32), _blocks(8, 32)),
-    "compressed-tensors": (_blocks(4, 32), _blocks(4, 128), _blocks(4, 64), _CHANNELS, _blocks(8, 32)),
+    None: (_blocks(4, 32), _blocks(4, 64), _blocks(5, 32), _blocks(6, 32), _CHANNELS, _blocks(8, 32)),
+    "gguf": (
+        *(_blocks(bits, 32) for bits in (4, 5, 8)),
+        *(_in_format(each) for each in GGML_FORMATS),
+    ),
+    "compressed-tensors": (
+        *(_blocks(4, size) for size in (32, 128, 64)),
+        *(_CHANNELS, _blocks(8, 32), _in_format(NVFP4), _in_format(MXFP4), _in_format(FP8) | _PER_CHANNEL),
+    ),
     "onnx": (_blocks(4, 32), _CHANNELS),
 }
 _METADATA_BYTES = 3000  # the header's source, the small files' checksums, and the recipe without its tensor names

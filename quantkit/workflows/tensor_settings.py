@@ -15,6 +15,7 @@ from quantkit.architectures.build import LoadedModel
 from quantkit.base import progress
 from quantkit.base.errors import InputError, brief, warn
 from quantkit.quant import InputPlan, Scheme
+from quantkit.quant.named_schemes import named_scheme
 from quantkit.quant.recipe import Recipe, Settings
 from quantkit.quant.roles import TensorInfo
 from quantkit.quant.scale_format import overflows_f16
@@ -31,9 +32,40 @@ def choose_settings(loaded: LoadedModel, recipe: Recipe) -> dict[str, Settings]:
     constraints = constraints_for(loaded, recipe.target)
     recipe.check_against(loaded.tensors.values(), loaded.checkpoint.tensors)
     chosen = {name: found for name, tensor in loaded.tensors.items() if (found := recipe.settings_for(tensor))}
+    if recipe.scheme and constraints:
+        chosen |= _fitted_to_scheme(
+            loaded, recipe, {n: s for n, s in chosen.items() if constraints.can_quantize(loaded.tensors[n])}
+        )
     if recipe.fit_plain:
         chosen = fitted_to_plain(loaded.tensors, chosen, _fused_groups(loaded))
-    return _apply_constraints(constraints, loaded, chosen) if constraints else chosen
+    chosen = _apply_constraints(constraints, loaded, chosen) if constraints else chosen
+    for name, settings in chosen.items():
+        tensor = loaded.tensors[name]
+        try:
+            settings.scheme_for(tensor).stored_bytes(tensor.shape, tensor.input_axis)
+        except InputError as error:
+            raise InputError(f"{brief(name)}: {error}") from None
+    return chosen
+
+
+def _fitted_to_scheme(loaded: LoadedModel, recipe: Recipe, chosen: Mapping[str, Settings]) -> dict[str, Settings]:
+    """What a named scheme decides by the model's shapes: a GGUF mix's types, or a group size that divides every row."""
+    free = {name: settings for name, settings in chosen.items() if not recipe.sets_format(loaded.tensors[name])}
+    if recipe.target == "gguf":
+        from quantkit.formats.gguf.layout import layout_of
+        from quantkit.formats.gguf.mixes import with_types
+
+        return with_types(layout_of(loaded), str(recipe.scheme), free)
+    usual = recipe.defaults.block_size
+    size = math.gcd(usual, *(loaded.tensors[name].shape[1] for name in free))
+    if (
+        recipe.scheme != "W4A16"
+        or usual != named_scheme(recipe.scheme).settings["block_size"]
+        or not 32 <= size < usual
+    ):
+        return {}
+    progress.note(f"Groups of {usual} do not divide this model's rows, so the groups are of {size}.")
+    return {name: replace(each, block_size=size) for name, each in free.items() if each.block_size == usual}
 
 
 def _fused_groups(loaded: LoadedModel) -> list[tuple[str, ...]]:

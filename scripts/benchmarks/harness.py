@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Key = TypeVar("Key")
 Trial = Callable[[], float]
@@ -89,6 +91,38 @@ def made(path: Path, make: Callable[[Path], object]) -> Path:
         make(partial)
         partial.replace(path)
     return path
+
+
+def measured(cells: Iterable[tuple[str, Callable[[], Any]]], work: Path, only: Sequence[str]) -> dict[str, Any]:
+    """Each cell's result by its key. One that WORK lacks is measured and kept there, if it fits a glob of `only`."""
+    results = {}
+    for key, measure in cells:
+        saved = work / "results" / f"{key}.json"
+        if not saved.exists() and any(fnmatchcase(key, pattern) for pattern in only):
+            text = json.dumps(measure())
+            saved.parent.mkdir(parents=True, exist_ok=True)
+            saved.write_text(text, encoding="utf-8")
+            print(key, text, flush=True)
+        if saved.exists():
+            results[key] = json.loads(saved.read_text(encoding="utf-8"))
+    return results
+
+
+def table_parser(description: str) -> argparse.ArgumentParser:
+    """For a script that fills tables of the docs."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="the keys of what to measure")
+    parser.add_argument("--threads", type=int, default=2)
+    return parser
+
+
+def write_table(page: Path, name: str, table: Table) -> None:
+    """Replace the table that follows a page's comment `name: written by scripts/THIS_SCRIPT`."""
+    mark = f"<!-- {name}: written by scripts/{Path(sys.argv[0]).name} -->"
+    before, _, rest = page.read_text(encoding="utf-8").partition(mark)
+    page.write_text(f"{before}{mark}\n\n{table.markdown()}\n\n{rest[rest.index('<!-- end -->') :]}", encoding="utf-8")
 
 
 def figure(value: float) -> str:

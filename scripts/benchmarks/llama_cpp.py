@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import sys
 import tarfile
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Setup, Trial, made, run
@@ -86,8 +88,21 @@ class LlamaCpp:
 
         return made(kept / f"{kind}.gguf", make)
 
-    def quantize(self, source: Path, output: Path, kind: str) -> None:
-        run(self.programs / "llama-quantize", source, output, kind, self.threads)
+    def quantize(self, source: Path, output: Path, kind: str, *options: object) -> None:
+        run(self.programs / "llama-quantize", *options, source, output, kind, self.threads)
+
+    def on_text(self, program: str, model: Path, text: Path, windows: int, *rest: object) -> str:
+        sizes = ("-c", 512, "-b", 512, "--chunks", windows, "-t", self.threads)
+        return run(self.programs / program, "-m", model, "-f", text, *sizes, *rest)
+
+    def kl(self, original: Path, quantized: Path, text: Path, windows: int) -> float:
+        """The KL over the second halves of windows of 512 tokens. The float file's logits are kept beside it."""
+
+        def perplexity(model: Path, logits: Path, *rest: object) -> str:
+            return self.on_text("llama-perplexity", model, text, windows, "--kl-divergence-base", logits, *rest)
+
+        logits = made(original.with_name(f"{text.stem}.logits"), partial(perplexity, original))
+        return float(re.findall(r"Mean +KLD: +(\S+)", perplexity(quantized, logits, "--kl-divergence"))[0])
 
     def trial(self, file: Path, prompt: int, new: int) -> Trial:
         """A prompt, or new tokens, timed by llama-bench after its own warm-up, with flash attention."""

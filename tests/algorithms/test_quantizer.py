@@ -66,7 +66,7 @@ def test_gptq_gives_the_codes_of_the_published_algorithm():
     weight, x, scale = normal(6, 70), correlated(4000, 70), 0.4
     factored = HessianFactor.of(x.T @ x, len(x), InputPlan(), 70, None)
     codes, _ = quantize_columns(
-        weight, factored, Scheme("channel"), lambda batch: Grid(np.full((1, 6), scale, np.float32), None)
+        weight, factored, Scheme("channel"), lambda *_: Grid(np.full((1, 6), scale, np.float32), None)
     )
 
     hessian = (x.T @ x).astype(np.float64)

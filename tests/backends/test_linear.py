@@ -3,12 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from quantkit.backends.specs import ACTIVATION_FUNCTIONS, LinearSpec
+from quantkit.backends.specs import ACTIVATION_FUNCTIONS, LinearSpec, TableSpec
 from quantkit.base.errors import InputError
 from quantkit.quant import InputPlan, QTensor, Rotate, Scheme, Smooth
 from quantkit.quant.arrays import BFLOAT16
+from quantkit.quant.matrices import for_kernels
+from quantkit.quant.number_formats import GGML_FORMATS
 from support import formulas
-from support.backends import run_linear
+from support.backends import run, run_linear
 from support.operands import (
     BLOCK,
     CHANNEL,
@@ -244,3 +246,21 @@ def test_bad_arguments_are_refused(ops, kind):
     ]:
         with pytest.raises(InputError):
             run_linear(ops, *arguments)
+
+
+@pytest.mark.parametrize("name", [each.name for each in GGML_FORMATS])
+def test_llama_cpp_types_share_input_scales_and_add_offsets(ops, name):
+    scheme = Scheme(number_format=name)
+    block = scheme.format.input_block
+    for rows, outputs, inputs, gated in [(1, 140, 512, False), (3, 34, block, True), (29, 70, 4608, False)]:
+        weight, x = QTensor.quantize(uneven(outputs, inputs), scheme), uneven(rows, inputs)
+        spec = LinearSpec(for_kernels(weight), normal(outputs), DYNAMIC, gated, input_block=block)
+        runs = x.reshape(-1, block)
+        scales = abs(runs).max(axis=1, keepdims=True) / np.float32(127)
+        rounded = (np.rint(runs * (1 / scales)) * scales).reshape(x.shape)
+        expected = rounded.astype(np.float64) @ weight.dequantize().T + spec.bias
+        expected = np.multiply(*np.split(expected, 2, axis=1)) if gated else expected
+        tolerance = abs(expected).max() * (2e-4 if ops.device == "cuda" else 1e-5)
+        np.testing.assert_allclose(run_linear(ops, x, spec), expected, atol=tolerance)
+    table = ops.pack_table(TableSpec(spec.weight))
+    np.testing.assert_allclose(run(ops, "embed", np.array([5, 0]), table), weight.dequantize()[[5, 0]], atol=1e-6)

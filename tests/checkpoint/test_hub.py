@@ -168,3 +168,12 @@ def test_a_float_onnx_file_is_fetched_with_its_data_and_config(hub, name):
     location = locate(name)
     assert sorted(file.name for file in location.weights.parent.iterdir()) == ["model.onnx", "model.onnx_data"]
     assert (location.folder, location.name, location.revision) == (location.weights.parents[1], "name", COMMIT)
+
+
+def test_eval_takes_a_hub_id_with_a_file_name(cli, hub, tmp_path):
+    cli("quantize", "served", "-o", "m.gguf")
+    hub.files = {"tiny-Q8_0.gguf": (tmp_path / "m.gguf").read_bytes(), "other.gguf": b""}
+    local = cli("eval", "m.gguf", "--limit", 1, "--json").json
+    remote = cli("eval", "org/name/tiny-Q8_0.gguf", "--against", "served", "--limit", 1, "--json").json
+    assert (remote["model"], remote["metrics"]) == ("tiny-Q8_0", local["metrics"])
+    assert cli("eval", "org/name/none.gguf", "--against", "served").refused("no such file")

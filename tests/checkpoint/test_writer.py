@@ -133,11 +133,11 @@ def test_a_flip_of_any_byte_is_caught(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda m: m.update(format_version=2), "format version 2 needs a newer"),
+        (lambda m: m.update(format_version=3), "format version 3 needs a newer"),
         (lambda m: m.update(sparsity={}), "'sparsity', which needs a newer"),
         (lambda m: m["tensors"]["weight"].update(order="tiled"), "'order', which needs a newer"),
         (lambda m: m["tensors"]["weight"]["transforms"].append({"kind": "permute"}), "'permute', which needs a newer"),
-        (lambda m: m["tensors"]["weight"]["scheme"].update(bits=2), "bits must be"),
+        (lambda m: m["tensors"]["weight"]["scheme"].update(bits=1), "bits must be"),
         (lambda m: m["tensors"]["weight"].update(shape=[4, 32]), "lacks its codes"),
     ],
 )

@@ -43,7 +43,6 @@ def test_an_onnx_export_is_timed_in_onnx_runtime(cli, tmp_path, monkeypatch, kin
     assert found["runtime"] == "ONNX Runtime"
     assert [len(output) for output in runs] == [3, 3]
     assert "out in ONNX Runtime" in cli("bench", "out", "--against", "tiny", *QUICK).out
-    assert cli("bench", "out", *QUICK).refused("--against")
     assert cli("bench", "out", "--against", "tiny", "--profile").refused("--profile", "ONNX Runtime")
 
 
@@ -53,7 +52,7 @@ def test_a_compressed_tensors_model_is_timed_unless_it_is_emulated(cli, tmp_path
     timed = cli("bench", "out", "--against", "tiny", *QUICK)
     assert "decode, 3 tokens" in timed.out
     assert "quantkit's kernels" in timed.err
-    assert cli("bench", "out", *QUICK).refused("--against")
+    assert cli("bench", "out", *QUICK).status == 0
     file = tmp_path / "out" / "config.json"
     config = json.loads(file.read_text())
     config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = {

@@ -6,11 +6,10 @@ from support.reports import unknown_model
 from support.tiny import write_model
 
 
-@pytest.mark.parametrize("command", [("quantize",), ("search", "--max-size", "1MB")])
 @pytest.mark.parametrize(("output", "form"), [("m.gguf", "gguf"), ("m.ONNX", "onnx")])
-def test_another_formats_name_is_not_given_to_a_folder(cli, tmp_path, command, output, form):
+def test_another_formats_name_is_not_given_to_a_folder(cli, tmp_path, output, form):
     model = write_model("llama", tmp_path / "m")
-    assert cli(*command, model, "-o", output).refused(output, f"export --format {form}")
+    assert cli("search", model, "--max-size", "1MB", "-o", output).refused(output, f"export --format {form}")
     assert list(tmp_path.iterdir()) == [model]
 
 

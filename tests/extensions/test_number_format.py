@@ -49,7 +49,7 @@ def test_it_goes_through_quantize_eval_and_export(cli, tmp_path):
     assert 0 < errors["accurate"] < 0.5 * errors["plain"]
     formats = {name: tensor.scheme.format.name for name, tensor in quantized_tensors("accurate").items()}
     assert formats.pop("model.embed_tokens.weight") == "int8" and set(formats.values()) == {"e2m1"}
-    assert cli("export", "plain", "--format", "gguf", "-o", "m.gguf").refused("is e2m1, not int8 or int4")
+    assert cli("export", "plain", "--format", "gguf", "-o", "m.gguf").refused("is e2m1, not one of int8")
     assert cli("export", "plain", "--format", "float", "-o", "restored").status == 0
     assert cli("quantize", model, "--recipe", "plain", "--json").json["output"] == "float-e2m1"
     small, restored = (quantkit.load(path).network.blocks[0].mlp.down for path in ("plain", "restored"))

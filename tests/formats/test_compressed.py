@@ -95,12 +95,12 @@ def second_group(target):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda settings: settings.update(quant_method="gptq"), "'gptq'"),
+        (lambda settings: settings.update(quant_method="hqq"), "'hqq'"),
         (lambda settings: settings.update(kv_cache_scheme={"num_bits": 8}), "KV cache"),
-        (lambda settings: settings.update(transform_config={"config_groups": {}}), "rotations"),
+        (lambda settings: settings.update(transform_config={"config_groups": {"a": {"apply": [{}]}}}), "rotations"),
         (lambda settings: settings.update(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (lambda settings: settings.update(config_groups={}), "config_groups"),
-        (weights(type="float"), "integer models only"),
+        (weights(type="float"), "F8_E4M3"),
         (weights(group_size=64), "weight_scale"),
         (weights(num_bits=4), "weight_packed"),
         (weights(symmetric=False), "weight_zero_point"),

@@ -130,6 +130,29 @@ def test_a_16_bit_model_loads_in_its_type_with_no_value_rounded(tmp_path, dtype,
     assert kl(exact, logits) == pytest.approx(kl(exact, quantkit.load(tmp_path / "small")(IDS)), rel=0.3)
 
 
+@pytest.mark.parametrize("preset", ["plain", "accurate"])
+@pytest.mark.parametrize("name", ["FP8", "FP8_BLOCK", "NVFP4", "MXFP4", "W4A16", "W8A8"])
+def test_named_schemes(tmp_path, name, preset):
+    original = write_model(
+        "llama", tmp_path / "float", dtype="bf16", hidden_size=256, intermediate_size=256, head_dim=64
+    )
+    assert_as_measured(original, tmp_path, IDS, scheme=name, preset=preset, limit=1)
+
+
+def test_a_rotation_is_the_package_s_own(tmp_path):
+    import torch
+    from compressed_tensors.transform import TransformConfig, apply_transform_config
+    from transformers import AutoModelForCausalLM
+
+    small = quantkit.quantize(write_model("llama", tmp_path / "float"), tmp_path / "small", scheme="W8A16", rotate=True)
+    out = quantkit.export_model(small, format="compressed-tensors", output=tmp_path / "out")
+    config = TransformConfig(**open_checkpoint(out).config["quantization_config"]["transform_config"])
+    config.config_groups["v"].apply.pop()  # the weights are rotated already
+    apply_transform_config(model := AutoModelForCausalLM.from_pretrained(out), config)
+    with torch.no_grad():
+        np.testing.assert_allclose(model(torch.from_numpy(IDS)).logits.numpy(), quantkit.load(small)(IDS), atol=1e-3)
+
+
 def test_several_schemes_in_one_model(tmp_path):
     recipe = tmp_path / "recipe.toml"
     recipe.write_text(
@@ -186,8 +209,9 @@ TOKENS = {"strategy": "token", "dynamic": True}
         ([scheme(["re:.*self_attn.*_proj$"], strategy="tensor"), scheme(num_bits=4, group_size=64)], True),
         ([scheme(inputs=TOKENS, strategy="channel")], False),
         ([scheme(inputs=TOKENS, num_bits=4, group_size=32)], False),
+        ([scheme(inputs=TOKENS | {"type": "float"}, strategy="channel", type="float")], False),
     ],
-    ids=["W4A16 affine", "W3A16", "mixed", "W8A8", "W4A8"],
+    ids=["W4A16 affine", "W3A16", "mixed", "W8A8", "W4A8", "FP8"],
 )
 def test_eval_runs_their_models_as_they_do(tmp_path, schemes, exact):
     original = write_model("llama", tmp_path / "float")

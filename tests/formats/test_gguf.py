@@ -135,7 +135,7 @@ def test_reading_an_export_gives_the_model_that_was_measured(exported, tmp_path,
 @pytest.mark.parametrize(
     ("kind", "block"), [(Type.Q5_0, 32), (Type.Q4_1, 32), (Type.TQ2_0, 256), (Type.BF16, None)], ids=str
 )
-def test_other_types_are_dequantized_and_their_inputs_quantized_as_in_llama_cpp(exported, tmp_path, kind, block):
+def test_inputs_are_quantized_as_in_llama_cpp(exported, tmp_path, kind, block):
     decoded = {}
 
     def change(name, data, old):
@@ -152,7 +152,8 @@ def test_other_types_are_dequantized_and_their_inputs_quantized_as_in_llama_cpp(
     scales = abs(runs).max(axis=1, keepdims=True) / 127
     expected = ((runs / scales).round() * scales).reshape(x.shape) @ decoded["blk.1.ffn_down.weight"].T
     np.testing.assert_allclose(pair.quantized_network.blocks[1].mlp.down(x), expected, atol=1e-5)
-    assert f"2 {kind.name} matrices {'dequantized to' if block else 'in'} float32" in pair.arithmetic
+    kernel = {32: "on int8 kernels", 256: "dequantized to float32", None: "in float32"}[block]
+    assert f"2 {kind.name} matrices {kernel}" in pair.arithmetic
 
 
 def test_a_fused_matmul_of_mixed_types(exported, tmp_path):
@@ -168,7 +169,7 @@ def test_a_fused_matmul_of_mixed_types(exported, tmp_path):
 
 def test_eval_gates_a_file_and_says_what_ran(cli, exported):
     file = exported()
-    assert cli("eval", file).refused("--against")
+    assert cli("eval", rewritten(file, file.with_name("theirs.gguf"))).refused("--against")
     outcome = cli("eval", file, "--against", "float", "--limit", 1, "--json", "--require", "kl<=1e-9")
     assert outcome.status == 1
     assert outcome.json["quantized"]["bytes"] == file.stat().st_size

@@ -60,7 +60,7 @@ def test_the_default_is_plain_and_embeddings_stay_at_eight_bits():
     ("text", "words"),
     [
         ("bitz = 4", "Did you mean 'bits'"),
-        ("bits = 3", "8, 4"),
+        ("bits = 9", "8, 7"),
         ('preset = "acurate"', "Did you mean 'accurate'"),
         ("percentile = nan", "above 50"),
         ("rotate = 1", "rotate must be"),

@@ -43,7 +43,7 @@ def test_stored_bytes_counts_what_is_stored(scheme):
         {"block_size": 0},
         {"block_size": 32.0},
         {"block_size": True},
-        {"bits": 2},
+        {"bits": 1},
         {"bits": "8"},
         {"affine": 1},
         {"scale_dtype": "bf16"},

@@ -75,6 +75,7 @@ constexpr IntegerKernels integer_kernels() {
       .quantize_row = quantize_row<Code>,
       .tile = tile_kernel<Tiles>,
       .whole = nullptr,
+      .add_offsets = add_offsets<Code>,
       .quantize_group = quantize_group<Code>,
       .quantize_spans = quantize_spans<Code>,
   };

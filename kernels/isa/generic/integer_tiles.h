@@ -56,6 +56,32 @@ QK_NOINLINE void scale_block(const Tile& tile, const uint8_t* block, const int32
   tile.column_sums ? each_row(false, true) : each_row(false, false);
 }
 
+template <class Code, int kRows>
+QK_INLINE void add_row_offsets(const ActivationQuant& how, const uint8_t* group, const float* offsets, int first,
+                               float* sums) {
+  const int64_t block_bytes = how.header_bytes + how.span * kGroupRows * int64_t(sizeof(Code));
+  Floats held[2 * kRows];
+  sums += first * kPanelWidth;
+  for (int sum = 0; sum < 2 * kRows; ++sum) held[sum] = load(sums + sum * kLanes);
+  for (int64_t block = 0; block < how.blocks; ++block, group += block_bytes, offsets += kPanelWidth) {
+    const auto* header = reinterpret_cast<const BlockHeader*>(group);
+    QK_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Floats total = to_floats(splat(header->sum[first + row])) * splat(header->scale[first + row]);
+      held[2 * row] = fma(total, load(offsets), held[2 * row]);
+      held[2 * row + 1] = fma(total, load(offsets + kLanes), held[2 * row + 1]);
+    }
+  }
+  for (int sum = 0; sum < 2 * kRows; ++sum) store(sums + sum * kLanes, held[sum]);
+}
+
+template <class Code>
+void add_offsets(const ActivationQuant& how, const uint8_t* group, const float* offsets, int rows, float* sums) {
+  int row = 0;
+  for (; row + 4 <= rows; row += 4) add_row_offsets<Code, 4>(how, group, offsets, row, sums);
+  for (; row < rows; ++row) add_row_offsets<Code, 1>(how, group, offsets, row, sums);
+}
+
 QK_NOINLINE void clear_rows(float* out, int rows) {
   for (; rows > 0; --rows, out += kPanelWidth) {
     QK_OPAQUE(out);  // or this becomes a call of memset
@@ -112,7 +138,7 @@ class IntegerTile {
     for (int64_t blocks = tile.blocks; blocks > 0; --blocks) {
       const int32_t* header = at.header(first);
       const uint8_t* block = at.weights;
-      at.inputs += offsetof(BlockHeader, sum);
+      at.inputs += kBiased ? int(offsetof(BlockHeader, sum)) : tile.header_bytes;
       at.weights += (kBiased ? 2 : 4) * kPanelWidth;
       Ints sums[kSums];
       each_sum([&](int sum) QK_LAMBDA { sums[sum] = splat(kNarrow ? 0 : header[sum / 2 % kRows]); });

@@ -35,11 +35,26 @@ QK_INLINE Ints block_peaks(const float* x, int count, int64_t span, Bits bits) {
   return fold(peaks, count, [](Ints a, Ints b) { return max(a, b); });
 }
 
+// The largest magnitude's bits for each of `count` blocks, over all that share its scale. `x` is at block `first`.
+QK_INLINE Ints magnitude_peaks(const ActivationQuant& how, const float* x, int64_t first, int count) {
+  const auto magnitude = [](Ints bits) { return bits & splat(~kSignBit); };
+  if (how.shared_blocks == 1) return block_peaks(x, count, how.span, magnitude);
+  int32_t peaks[kLanes]{}, found[kLanes];
+  for (int block = 0; block < count; ++block) {
+    const int64_t place = (first + block) % how.shared_blocks;
+    if (block == 0 || place == 0) {
+      store(found, block_peaks(x + (block - place) * how.span, 1, how.shared_blocks * how.span, magnitude));
+    }
+    peaks[block] = found[0];
+  }
+  return load_ints(peaks);
+}
+
 // How to quantize up to kLanes blocks: round(x / scale), clamped to [least, least + range], plus zero_point.
 struct BlockRanges {
-  BlockRanges(const ActivationQuant& how, const float* x, int count) {
+  BlockRanges(const ActivationQuant& how, const float* x, int64_t first, int count) {
     const Floats zero = splat(0.0f), infinity = as_floats(splat(kInfinityBits));
-    const Ints size = block_peaks(x, count, how.span, [](Ints bits) { return bits & splat(~kSignBit); });
+    const Ints size = magnitude_peaks(how, x, first, count);
     Floats scales = how.fixed ? splat(how.scale) : as_floats(size) / splat(127.0f), low = zero;
     if (how.affine && !how.fixed) {
       low = -as_floats(block_peaks(x, count, how.span, [](Ints bits) { return bits ^ splat(kSignBit); }));
@@ -67,7 +82,7 @@ void quantize_row_blocks(const ActivationQuant& given, const float* x, uint8_t* 
   const int64_t block_bytes = how.header_bytes + how.span * kGroupRows * int64_t(sizeof(Code));
   for (int64_t done = 0; done < how.blocks; done += kLanes, group += kLanes * block_bytes) {
     const int count = int(smaller(kLanes, how.blocks - done));
-    const BlockRanges ranges(how, x, count);
+    const BlockRanges ranges(how, x, done, count);
     Ints parts[kLanes];
     for (int block = 0; block < count; ++block) {
       const Floats inverse = splat(ranges.inverse[block]);

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import cupy
 import numpy as np
 
@@ -13,6 +15,7 @@ from quantkit.backends.cuda.operands import BF16, F32, FORMATS, Codes, Matrix, O
 from quantkit.backends.protocol import Tensor
 from quantkit.backends.specs import ConvSpec, LinearSpec, TableSpec
 from quantkit.quant import InputPlan
+from quantkit.quant.fake_quantize import FakeQuantize
 from quantkit.quant.matrices import effective_weight
 
 _FEW_ROWS = 16  # up to here, reading the weights costs more than multiplying without tensor cores
@@ -26,8 +29,13 @@ _HOPPER_BYTES = 4 * (128 + 256) * 128 + 1024 + 64
 
 class Linear:
     def __init__(self, spec: LinearSpec, bf16: bool = False) -> None:
-        self.matrix = weights.pack_matrix(spec.weight, spec.gated, sums=spec.plan.affine)
-        self.passes, self.quant = inputs.pack_transforms(spec.plan.transforms), inputs.ActivationQuant.of(spec.plan)
+        self.fake_quantize = None
+        if spec.has_offsets or spec.shared_blocks > 1:  # which the kernels lack, so the weight runs dequantized
+            self.fake_quantize = FakeQuantize(replace(spec.plan, transforms=()), spec.input_block)
+        weight = effective_weight(spec.weight, InputPlan(), 1) if self.fake_quantize else spec.weight
+        self.matrix = weights.pack_matrix(weight, spec.gated, sums=spec.plan.affine)
+        self.passes = inputs.pack_transforms(spec.plan.transforms)
+        self.quant = None if self.fake_quantize else inputs.ActivationQuant.of(spec.plan)
         self.fuses = self.quant is not None and one_row.supports(self.matrix, self.passes, self.quant)
         self.gated, self.bf16 = bool(spec.gated), bf16
         self.bias = on_device(spec.bias.reshape(2, -1).T if spec.gated and spec.bias is not None else spec.bias)
@@ -39,7 +47,8 @@ class Linear:
         if out.rows * matrix.rows * matrix.width >= _LONG_MATMUL and not graphs.recording():
             throttle()
         if self.quant is None:
-            _float_matmul(inputs.apply_transforms(contiguous(x), self.passes), matrix, out, self.bf16)
+            x = inputs.apply_transforms(contiguous(x), self.passes)
+            _float_matmul(self.fake_quantize(x) if self.fake_quantize else x, matrix, out, self.bf16)
         elif out.rows == 1 and self.fuses:
             one_row.gemv(x, matrix, self.passes, self.quant, out)
         else:
@@ -139,7 +148,8 @@ class Conv:
 
 class Embedding:
     def __init__(self, spec: TableSpec) -> None:
-        self.matrix = weights.pack_matrix(spec.weight)
+        has_offsets = getattr(spec.weight, "offsets", None) is not None
+        self.matrix = weights.pack_matrix(effective_weight(spec.weight, InputPlan(), 1) if has_offsets else spec.weight)
         self.passes = inputs.pack_transforms(spec.plan.transforms[::-1])
 
     def __call__(self, ids: Tensor) -> Tensor:

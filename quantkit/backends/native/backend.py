@@ -43,7 +43,7 @@ class NativeBackend:
         return replay
 
     def pack_linear(self, spec: specs.LinearSpec) -> Packed:
-        weights, plan = layers.weights(spec.weight), layers.input_plan(spec.plan)
+        weights, plan = layers.weights(spec.weight), layers.input_plan(spec.plan, spec.shared_blocks)
         return extension.Matrix(self._engine, weights, layers.contiguous(spec.bias), plan, spec.gated)
 
     def linear(

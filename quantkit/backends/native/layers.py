@@ -37,7 +37,10 @@ def weights(matrix: Weight) -> Any:
     if not isinstance(matrix, QTensor):
         return extension.Weights(contiguous(matrix))
     arrays = map(contiguous, (matrix.codes, matrix.scales, matrix.zero_points))
-    return extension.Weights(*arrays, matrix.block_shape[1], matrix.scheme.bits)
+    if matrix.offsets is None:
+        return extension.Weights(*arrays, matrix.block_shape[1], matrix.scheme.bits)
+    offsets = matrix.offsets + matrix.scales * matrix.scheme.format.decode(np.zeros((), np.int8))  # the value of code 0
+    return extension.Weights(*arrays, matrix.block_shape[1], 4 if matrix.scheme.bits <= 4 else 8, contiguous(offsets))
 
 
 def transforms(plan: InputPlan) -> list[Any]:
@@ -49,8 +52,9 @@ def transforms(plan: InputPlan) -> list[Any]:
     ]
 
 
-def input_plan(plan: InputPlan) -> Any:
-    return extension.InputPlan(transforms(plan), plan.activations != "float", plan.affine, plan.scale, plan.zero_point)
+def input_plan(plan: InputPlan, shared_blocks: int = 1) -> Any:
+    quantized = plan.activations != "float"
+    return extension.InputPlan(transforms(plan), quantized, plan.affine, plan.scale, plan.zero_point, shared_blocks)
 
 
 def row_norm(spec: specs.NormSpec | None) -> Any:

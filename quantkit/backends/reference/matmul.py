@@ -52,21 +52,26 @@ def _spans(size: int, block: int) -> Iterator[tuple[int, slice]]:
     return enumerate(slice(start, start + block) for start in range(0, size, block))
 
 
-def _blockwise_matmul(x: np.ndarray, weight: QTensor, plan: InputPlan, threads: int) -> np.ndarray:
-    y = np.zeros((len(x), weight.shape[0]), np.float32)
+def _blockwise_matmul(x: np.ndarray, weight: QTensor, plan: InputPlan, threads: int, shared: int = 1) -> np.ndarray:
+    """`shared` blocks in a row have one scale of the activations."""
+    y, size = np.zeros((len(x), weight.shape[0]), np.float32), weight.block_shape[1]
     with single_threaded():
-        for block, span in _spans(x.shape[1], weight.block_shape[1]):
-            xq, scale = quantize_inputs(x[:, span], plan)
+        for block, span in _spans(x.shape[1], size):
+            if block % shared == 0:
+                run, scale = quantize_inputs(x[:, span.start : span.start + shared * size], plan)
+            xq, codes = run[:, block % shared * size :][:, :size], weight.scheme.format.decode(weight.codes[:, span])
             zero_points = None if weight.zero_points is None else weight.zero_points[:, block]
-            sums = _integer_matmul(xq, weight.codes[:, span], zero_points, threads).astype(np.float32, copy=False)
+            sums = _integer_matmul(xq, codes, zero_points, threads).astype(np.float32, copy=False)
             y += sums * scale * weight.scales[:, block].astype(np.float32)
+            if weight.offsets is not None:
+                y += xq.sum(axis=1, keepdims=True) * scale * weight.offsets[:, block]
     return y
 
 
 def linear(x: np.ndarray, spec: LinearSpec, threads: int) -> np.ndarray:
     x = spec.plan.on_inputs(x)
     if isinstance(spec.weight, QTensor) and spec.plan.activations != "float":
-        y = _blockwise_matmul(x, spec.weight, spec.plan, threads)
+        y = _blockwise_matmul(x, spec.weight, spec.plan, threads, spec.shared_blocks)
     else:
         y = matmul(x, effective_weight(spec.weight, InputPlan(), 1).T, threads)
     return y if spec.bias is None else y + spec.bias
@@ -76,8 +81,8 @@ def embed(ids: np.ndarray, spec: TableSpec) -> np.ndarray:
     weight = spec.weight
     if not isinstance(weight, QTensor):
         return weight[ids].astype(np.float32)
-    zero_points = None if weight.zero_points is None else weight.zero_points[ids]
-    rows = QTensor(weight.codes[ids], weight.scales[ids], zero_points, weight.scheme, weight.block_shape)
+    zero_points, offsets = (None if grid is None else grid[ids] for grid in (weight.zero_points, weight.offsets))
+    rows = QTensor(weight.codes[ids], weight.scales[ids], zero_points, weight.scheme, weight.block_shape, offsets)
     return effective_weight(rows, spec.plan, 1)
 
 

@@ -71,7 +71,7 @@ def convert(path: Path, tokenizer_class: str, settings: Spec, renamed: dict[int,
         return _generic_stages(model, settings, renamed), whole
     if tokenizer_class == "Llama":
         ids = {piece.piece: index for index, piece in enumerate(pieces)}
-        merges = sorted(_merges(ids), key=lambda pair: (ids["".join(pair)], len(pair[0])))
+        merges = sorted(bpe_merges(ids), key=lambda pair: (ids["".join(pair)], len(pair[0])))
         bpe = {"type": "BPE", "vocab": ids, "merges": merges, "fuse_unk": True, "byte_fallback": True}
         whole |= {piece.piece: False for piece in pieces if piece.type == piece.USER_DEFINED}
         return {"model": bpe, **llama_stages(settings)}, whole
@@ -102,7 +102,7 @@ def _generic_stages(model: Any, settings: Spec, renamed: dict[int, str]) -> Spec
         core = {
             "type": "BPE",
             "vocab": {text: index for index, text in enumerate(texts)},
-            "merges": sorted(_merges(ranks), key=lambda pair: (ranks["".join(pair)], pair)),
+            "merges": sorted(bpe_merges(ranks), key=lambda pair: (ranks["".join(pair)], pair)),
             "unk_token": trainer.unk_piece,
             "fuse_unk": True,
             "ignore_merges": bool(user_defined),
@@ -155,7 +155,7 @@ def _sentinel_tokens(settings: Spec) -> list[str]:
     return [f"<extra_id_{index}>" for index in range(count)]
 
 
-def _merges(pieces: dict[str, Any]) -> list[list[str]]:
+def bpe_merges(pieces: dict[str, Any]) -> list[list[str]]:
     """The BPE merges: SentencePiece joins any two pieces that spell a third."""
     splits = ([text[:cut], text[cut:]] for text in pieces for cut in range(1, len(text)))
     return [pair for pair in splits if pair[0] in pieces and pair[1] in pieces]

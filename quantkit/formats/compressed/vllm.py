@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from quantkit.quant.number_formats import MXFP4
 from quantkit.quant.roles import TensorInfo
 
 if TYPE_CHECKING:
@@ -17,6 +18,9 @@ _MARLIN_GROUPS = (128, 64, 32)
 def kernel_notes(tensors: Mapping[str, TensorInfo], choices: Mapping[str, Choice]) -> Iterator[str]:
     """Notes on vLLM's kernels for a model whose quantized tensors have these schemes and input plans."""
     linear = {name: choice for name, choice in choices.items() if tensors[name].role == "linear"}
+    if any(scheme.format is MXFP4 for scheme, _ in linear.values()):
+        yield "On Blackwell GPUs with FlashInfer, vLLM rounds the inputs to MXFP4 too, which `eval` does not include."
+    linear = {name: choice for name, choice in linear.items() if choice[0].format.is_integer}
     groups = {name: scheme.block_size for name, (scheme, _) in linear.items() if scheme.granularity == "block"}
     for size in sorted(set(groups.values()) - set(_MACHETE_GROUPS)):
         widths = [tensors[name].shape[tensors[name].input_axis] for name in groups if groups[name] == size]
@@ -29,5 +33,5 @@ def kernel_notes(tensors: Mapping[str, TensorInfo], choices: Mapping[str, Choice
     if any(plan.activations != "float" for _, plan in linear.values()):
         yield (
             "On Blackwell GPUs, vLLM loads an int8 W8A8 model and then fails to run it. "
-            "Use a weight-only model there, or FP8, which quantkit does not write."
+            "Use a weight-only model there, or --scheme FP8."
         )

@@ -1,4 +1,4 @@
-"""Writing a folder in the compressed-tensors format: W8A8 as `int-quantized`, weight-only as `pack-quantized`."""
+"""Writing a folder in the compressed-tensors format: integers as `int-quantized` or `pack-quantized`, FP8 and FP4."""
 
 from __future__ import annotations
 
@@ -20,13 +20,17 @@ from quantkit.base.errors import warn
 from quantkit.checkpoint.format import StoredQTensor
 from quantkit.checkpoint.stored import DTYPES, StoredTensor
 from quantkit.formats.chunks import row_chunks
+from quantkit.formats.compressed import rotation
+from quantkit.formats.compressed.minifloats import global_scale, minifloat_group, minifloat_scheme, rounds_scales
 from quantkit.formats.compressed.packing import pack_words, words_for
 from quantkit.formats.compressed.vllm import kernel_notes
-from quantkit.formats.constraints import half_dtype
+from quantkit.formats.constraints import FORMAT_CONSTRAINTS, half_dtype
 from quantkit.formats.floats import FLOAT_TYPES, float_group
 from quantkit.formats.folder import TensorGroup, write_folder
-from quantkit.quant import QTensor, blocks
+from quantkit.quant import QTensor, Rotate, blocks
+from quantkit.quant.number_formats import NVFP4
 from quantkit.quant.scale_format import HALF_DTYPES
+from quantkit.quant.sources import InMemoryWeight
 
 
 def write_compressed(loaded: LoadedModel, folder: Path) -> None:
@@ -36,18 +40,27 @@ def write_compressed(loaded: LoadedModel, folder: Path) -> None:
     _note_kernels(loaded, quantized)
     names = loaded.model_type.vllm if loaded.model_type else None
     assert names is not None
-    groups, ignored = [], [names.head]
+    groups, ignored, global_scales = [], [names.head], _global_scales(loaded, quantized)
     floats = {layer.path for layer in loaded.network.modules() if isinstance(layer, nn.Linear)} - loaded.tensors.keys()
     # A wrapper's loader changes the prefixes of its names, so they are matched by their ends.
     is_wrapped = bool(loaded.carried)
     if is_wrapped:
         ignored += [f"re:.*{re.escape(part)}.*" for part in (names.head, *loaded.carried_parts)]
     targets: dict[str, list[str]] = {}  # by the JSON of their scheme
+    rotated: Rotate | None = None
     for stored, source in sorted(loaded.checkpoint.tensors.items()):
         name, info = names.tensor_name(stored), loaded.tensors.get(stored)
         linear, path = info is not None and info.role == "linear", name.removesuffix(".weight")
         if linear and isinstance(source, StoredQTensor):
-            groups.append(_integer_group(path, source, dtype))
+            if source.scheme.format.is_integer:
+                groups.append(_integer_group(path, source, dtype))
+            else:
+                groups.append(minifloat_group(path, source, dtype or "F32", global_scales.get(stored, 1.0)))
+            for step in source.plan.transforms:
+                assert isinstance(step, Rotate)
+                rotated = step
+                matrix = InMemoryWeight(rotation.sign_matrix(step))
+                groups.append(float_group(f"{path}.{rotation.MATRIX_SUFFIX}", matrix, "F32"))
             targets.setdefault(json.dumps(_scheme(source)), []).append(_pattern(path, is_wrapped))
             continue
         if isinstance(source, StoredQTensor):
@@ -59,13 +72,28 @@ def write_compressed(loaded: LoadedModel, folder: Path) -> None:
         groups.append(float_group(name, source, "F32" if isinstance(source, StoredQTensor) else source.dtype))
         ignored += [_pattern(path, is_wrapped)] * (linear or stored in floats)
     tied = any(info.aliases for info in loaded.tensors.values())
-    settings = {"quantization_config": _config(targets, ignored), "tie_word_embeddings": tied}
+    config = _config(targets, ignored)
+    if rotated:
+        config["transform_config"] = rotation.transform_config(rotated, config["ignore"])
+        warn(rotation.WARNING)
+    settings = {"quantization_config": config, "tie_word_embeddings": tied}
     of_experts = {json.dumps(_scheme(source)) for name, source in quantized.items() if loaded.tensors[name].stack}
     if of_experts and not names.experts_in_transformers:
         warn("This export is for vLLM alone: transformers does not load this family's experts when they are quantized.")
     elif len(of_experts) > 1:
         warn("This model's layers differ in their experts' scheme. vLLM follows that, but transformers does not.")
     write_folder(loaded.checkpoint, folder, groups, FLOAT_TYPES[(dtype or "F32").lower()], **settings)
+
+
+def _global_scales(loaded: LoadedModel, quantized: Mapping[str, StoredQTensor]) -> dict[str, float]:
+    """The global scale of each NVFP4 tensor."""
+    fused = {name: group for group in FORMAT_CONSTRAINTS["compressed-tensors"].fused_tensors(loaded) for name in group}
+    groups = dict.fromkeys(fused.get(name, (name,)) for name, each in quantized.items() if each.scheme.format is NVFP4)
+    scales = {group: global_scale(quantized[name] for name in group) for group in groups}
+    found = {name: scale for group, scale in scales.items() for name in group}
+    if rounded := [name for name, scale in found.items() if rounds_scales(quantized[name], scale)]:
+        progress.note(f"NVFP4 rounds the scales of some near-zero blocks again, as in {rounded[0]}.")
+    return found
 
 
 def _pattern(path: str, by_end: bool) -> str:
@@ -117,6 +145,8 @@ def _note_kernels(loaded: LoadedModel, quantized: Mapping[str, StoredQTensor]) -
 
 def _scheme(source: StoredQTensor) -> dict[str, Any]:
     scheme, plan = source.scheme, source.plan
+    if not scheme.format.is_integer:
+        return minifloat_scheme(source)
     grouped = scheme.granularity == "block"
     weights = {
         "type": "int",

@@ -54,8 +54,9 @@ _TOKENIZER_TYPES = {
     **dict.fromkeys(("seperator_token_id", "unknown_token_id"), ("u32",)),
 }  # fmt: skip
 # Keys that change no token and no logit in llama.cpp, for the architectures and tokenizers that quantkit reads.
+# `rotation.read_rotations` checks those of a Hadamard rotation.
 _IGNORED_KEYS = re.compile(
-    r"general\.(?!tensor_extra\.).*|(split|quantize|quantkit|training)\..*"
+    r"general\.(?!tensor_extra\.).*|(split|quantize|quantkit|training|prism\.hadamard)\..*"
     r"|tokenizer\.(chat_template.*|huggingface\.json)"
     r"|tokenizer\.ggml\.(\w+_token_id|add_(sep|unk)_token|token_type_count|clean_spaces|remove_extra_whitespaces"
     r"|normalizer\.\w+)"

@@ -17,26 +17,28 @@ from quantkit.formats.constraints import FORMAT_CONSTRAINTS, GGUF_BLOCK
 from quantkit.formats.folder import SOURCE_KEY
 from quantkit.formats.foreign import (
     DequantizedWeight,
-    FakeQuantize,
     ForeignModel,
     describe_arithmetic,
     row_spans,
-    with_fake_quantized_inputs,
 )
-from quantkit.formats.gguf import blocks
 from quantkit.formats.gguf.audit import Audit
 from quantkit.formats.gguf.container import GgufTensor, read_container
 from quantkit.formats.gguf.layout import ExpertPlace, layout_of, reordered
-from quantkit.quant import InputPlan, QTensor, Scheme
+from quantkit.formats.gguf.rotation import read_rotations
+from quantkit.quant import InputPlan, QTensor, Rotate, Scheme
 from quantkit.quant.arrays import Shape
+from quantkit.quant.fake_quantize import FakeQuantize
+from quantkit.quant.ggml_layout import GGML_TYPES
+from quantkit.quant.matrices import from_blocks
 from quantkit.quant.sources import WeightSource
 
-_DYNAMIC = InputPlan("dynamic")
-_FLOATS = ("F32", "F16", "BF16")
+FLOAT_KINDS = ("F32", "F16", "BF16")
 _SUPER_BLOCK = 256  # for K-quants, llama.cpp quantizes activations in blocks of this size
 
 
-def _dequantize(data: np.ndarray, kind: str) -> np.ndarray:
+def dequantize(data: np.ndarray, kind: str) -> np.ndarray:
+    if known := GGML_TYPES.get(kind):
+        return from_blocks(data, Scheme(number_format=known.format_name)).dequantize()
     gguf = import_extra("gguf", "gguf", "GGUF")
     with np.errstate(all="ignore"):
         return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]), np.float32)
@@ -47,6 +49,11 @@ class _Matrix:
     entry: GgufTensor
     order: GgufOrder  # the permutation that restores the checkpoint's order
     transposed: bool
+    transforms: tuple[Rotate, ...]
+
+    def undone(self, values: np.ndarray) -> np.ndarray:
+        """Dequantized rows, for inputs that are not rotated."""
+        return np.ascontiguousarray(InputPlan(transforms=self.transforms).undo_on_weights(values))
 
     @property
     def shape(self) -> Shape:
@@ -71,17 +78,17 @@ def _rows_of(entry: GgufTensor, start: int, count: int) -> GgufTensor:
 
 @dataclass(frozen=True, eq=False)
 class _BlockWeight:
-    """A `WeightSource` of a Q8_0 or Q4_0 matrix."""
+    """A `WeightSource` of a matrix in one of our own number formats."""
 
     matrix: _Matrix
     shape: Shape
     scheme: Scheme
     nbytes: int
-    plan: InputPlan = _DYNAMIC
+    plan: InputPlan
 
     def load(self, mapped: bool = False) -> QTensor:
         entry = self.matrix.entry
-        weight = blocks.decode(reordered(self.matrix.read(slice(0, entry.shape[0])), self.matrix.order), entry.kind)
+        weight = from_blocks(reordered(self.matrix.read(slice(0, entry.shape[0])), self.matrix.order), self.scheme)
         return weight.transpose() if self.matrix.transposed else weight
 
 
@@ -93,7 +100,7 @@ class _DequantizedGgufWeight(DequantizedWeight):
         matrix, entry = self.matrix, self.matrix.entry
         values = np.empty(entry.shape, np.float32)
         for span in row_spans(entry.shape, 1 if matrix.order.rows is None else len(matrix.order.rows)):
-            values[span] = reordered(_dequantize(matrix.read(span), entry.kind), matrix.order)
+            values[span] = reordered(matrix.undone(dequantize(matrix.read(span), entry.kind)), matrix.order)
         return values.T if matrix.transposed else values
 
 
@@ -103,8 +110,9 @@ class _LazyEmbedding(nn.Embedding):
     source: _DequantizedGgufWeight
 
     def forward(self, ops: Backend, ids: Tensor) -> Tensor:
-        entry = self.source.matrix.entry
-        return ops.upload(_dequantize(entry.data.load(mapped=True)[ops.download(ids)], entry.kind))
+        matrix = self.source.matrix
+        rows = matrix.entry.data.load(mapped=True)[ops.download(ids)]
+        return ops.upload(matrix.undone(dequantize(rows, matrix.entry.kind)))
 
 
 def open_gguf(path: Path, original: LoadedModel) -> ForeignModel:
@@ -115,7 +123,7 @@ def open_gguf(path: Path, original: LoadedModel) -> ForeignModel:
     audit.check_settings()
     loader = _TensorLoader(audit)
     loader.check_constants()
-    network = with_fake_quantized_inputs(original.network.replace(loader.replace_weights))
+    network = original.network.replace(loader.replace_weights)
     if stray := sorted(container.tensors.keys() - loader.used):
         raise audit.mismatch(f"the float model has no place for {brief(stray[0])}")
     audit.check_tokenizer()
@@ -135,6 +143,7 @@ class _TensorLoader:
             audit.layout,
             audit.mismatch,
         )
+        self.rotations = read_rotations(self.container.metadata, list(self.container.tensors), self.path)
         self.used: set[str] = set()
         self.kinds: list[tuple[str, str]] = []
 
@@ -162,7 +171,9 @@ class _TensorLoader:
         if name == "output" and "output.weight" not in self.container.tensors:
             name = "token_embd"
         transposed, shape = module.input_axis == 0, module.source.shape
-        matrix = _Matrix(self._matrix_entry(name, shape[::-1] if transposed else shape, place), order, transposed)
+        entry = self._matrix_entry(name, shape[::-1] if transposed else shape, place)
+        matrix = _Matrix(entry, order, transposed, tuple(filter(None, [self.rotations.get(f"{name}.weight")])))
+        InputPlan(transforms=matrix.transforms).check_width(entry.shape[1])
         if isinstance(module, nn.Embedding):
             return _LazyEmbedding(_DequantizedGgufWeight(shape, None, matrix), path=module.path)
         return module.copy_with(source=self._source(matrix), bias=bias)
@@ -181,11 +192,18 @@ class _TensorLoader:
 
     def _source(self, matrix: _Matrix) -> WeightSource:
         kind, fake_quantize = matrix.entry.kind, None
-        if kind in blocks.TYPES:
-            self.kinds.append((kind, f"on int8 kernels, with int8 inputs in blocks of {GGUF_BLOCK}"))
-            return _BlockWeight(matrix, matrix.shape, blocks.scheme_of(kind), matrix.entry.data.nbytes)
-        if kind not in _FLOATS:
-            fake_quantize = FakeQuantize(_DYNAMIC, _SUPER_BLOCK if matrix.entry.block == _SUPER_BLOCK else GGUF_BLOCK)
+        plan = InputPlan("dynamic", matrix.transforms)
+        if known := GGML_TYPES.get(kind):
+            self.kinds.append((kind, f"on int8 kernels, with int8 inputs in blocks of {known.row_multiple}"))
+            return _BlockWeight(
+                matrix,
+                matrix.shape,
+                Scheme(scale_dtype="f16", number_format=known.format_name),
+                matrix.entry.data.nbytes,
+                plan,
+            )
+        if kind not in FLOAT_KINDS:
+            fake_quantize = FakeQuantize(plan, _SUPER_BLOCK if matrix.entry.block == _SUPER_BLOCK else GGUF_BLOCK)
         kernel = (
             f"dequantized to float32, with inputs quantized to int8 in blocks of {fake_quantize.block}"
             if fake_quantize
@@ -201,7 +219,7 @@ class _TensorLoader:
 
     def _floats(self, name: str, shape: Shape) -> np.ndarray:
         entry = self._entry(name, shape)
-        return _dequantize(entry.data.load(), entry.kind).reshape(shape)
+        return dequantize(entry.data.load(), entry.kind).reshape(shape)
 
     def _entry(self, name: str, shape: Shape) -> GgufTensor:
         entry = self.container.tensors.get(name)
@@ -209,7 +227,7 @@ class _TensorLoader:
             found = "missing" if entry is None else f"{list(entry.shape)}, not {list(shape)}"
             raise self.mismatch(f"{name} is {found}")
         try:
-            _dequantize(entry.data.read(0, (1, entry.data.shape[1])), entry.kind)
+            dequantize(entry.data.read(0, (1, entry.data.shape[1])), entry.kind)
         except NotImplementedError:
             raise InputError(
                 f"{self.path}: {name} is {entry.kind}, which the gguf package cannot dequantize."

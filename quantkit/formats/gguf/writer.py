@@ -17,15 +17,17 @@ from quantkit.architectures.build import LoadedModel
 from quantkit.architectures.model_type import GgufOrder
 from quantkit.base import progress
 from quantkit.base.errors import import_extra, warn
+from quantkit.checkpoint.format import StoredQTensor
 from quantkit.checkpoint.stored import DTYPES, StoredTensor
 from quantkit.formats.chunks import row_chunks
-from quantkit.formats.folder import SOURCE_KEY, source_hash
-from quantkit.formats.gguf import blocks
+from quantkit.formats.folder import source_keys
+from quantkit.formats.gguf import rotation
 from quantkit.formats.gguf.generation import sampling_keys, stop_keys, template_keys
 from quantkit.formats.gguf.layout import GgufLayout, layout_of, reordered
 from quantkit.formats.gguf.vocabulary import vocabulary_keys, vocabulary_of
 from quantkit.quant import QTensor
-from quantkit.quant.matrices import effective_weight
+from quantkit.quant.ggml_layout import GGML_TYPES, ggml_type_of
+from quantkit.quant.matrices import effective_weight, to_blocks
 from quantkit.quant.sources import InMemoryWeight, WeightSource
 
 _FLOAT_NAMES = ("token_types",)  # llama.cpp reads this embedding's first row as float32
@@ -47,15 +49,20 @@ class _Tensor:
     @property
     def kind(self) -> str:
         if scheme := (source := self.sources[0]).scheme:
-            return blocks.type_of(scheme)
+            return ggml_type_of(scheme.format).name
         dtypes = {each.dtype if isinstance(each, StoredTensor) else "F32" for each in self.sources}
         return source.dtype if isinstance(source, StoredTensor) and dtypes in ({"F16"}, {"BF16"}) else "F32"
 
     def data(self) -> Iterator[np.ndarray]:
         multiple, kind = 1 if self.order.rows is None else len(self.order.rows), self.kind
         for source in self.sources:
+            if isinstance(source, StoredQTensor) and "blocks" in source.parts:
+                yield from (
+                    reordered(np.asarray(chunk), self.order) for chunk in row_chunks(source.parts["blocks"], multiple)
+                )
+                continue
             for chunk in [source.load().transpose()] if self.transposed else row_chunks(source, multiple):
-                chunk = blocks.encode(chunk) if isinstance(chunk, QTensor) else chunk.astype(DTYPES[kind], copy=False)
+                chunk = to_blocks(chunk) if isinstance(chunk, QTensor) else chunk.astype(DTYPES[kind], copy=False)
                 yield np.ascontiguousarray(reordered(chunk, self.order)).view(np.uint8)
 
 
@@ -81,6 +88,9 @@ class GgufExport:
         self._keys |= stop_keys(vocabulary, traits, is_chat=bool(templates))
         for types in (tensor for tensor in self._tensors if tensor.name == "token_types.weight"):
             self._keys["tokenizer.ggml.token_type_count"] = types.shape[0]
+        if rotated := rotation.rotation_keys({tensor.name: tensor.sources[0].plan for tensor in self._tensors}):
+            self._keys |= rotated
+            warn(rotation.WARNING)
         if loaded.carried:
             warn(f"The GGUF file holds the language model alone, without {', '.join(loaded.carried_parts)}.")
         if (context := self._layout.settings["context_length"]) == self._layout.window != traits.max_tokens:
@@ -106,13 +116,15 @@ class GgufExport:
             kind = gguf.GGMLQuantizationType[tensor.kind]
             sizes.append(math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind)))
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), sizes[-1], kind)
-            weights[tensor.kind] += tensor.kind in blocks.TYPES
+            weights[tensor.kind] += tensor.kind in GGML_TYPES
         checkpoint = layout.loaded.checkpoint
+        named, commonest = checkpoint.record and checkpoint.record.recipe.get("scheme"), weights.most_common(1)[0][0]
+        file_types = (f"MOSTLY_{name}" for name in (named, commonest, f"{commonest}_M"))
         general = {
             "general.name": checkpoint.location.name.encode(errors="replace").decode(),
-            "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{weights.most_common(1)[0][0]}"]),
+            "general.file_type": int(gguf.LlamaFileType[next(filter(gguf.LlamaFileType.__members__.get, file_types))]),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
-            SOURCE_KEY: source_hash(checkpoint),
+            **source_keys(checkpoint),
         }
         settings = {f"{layout.architecture}.{key}": value for key, value in layout.settings.items()}
         adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}

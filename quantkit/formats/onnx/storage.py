@@ -42,7 +42,7 @@ class StoredWeight:
     def int8(self, g: GraphBuilder, rows: str | None = None) -> str:
         """The quantized values as int8, for all rows or for `rows`."""
         codes = _rows(g, self.codes, rows)
-        if (count := self.format.codes_per_byte) == 1:
+        if (count := 8 // self.format.bits) == 1:
             return codes
         of_each_byte = self.format.unpack(np.arange(256, dtype=np.uint8)[:, None], (256, count))
         unpacked = g("Gather", of_each_byte, g("Cast", codes, to=INT32))

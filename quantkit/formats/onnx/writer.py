@@ -23,7 +23,7 @@ from quantkit.base.errors import InputError, warn
 from quantkit.checkpoint.onnx_file import WEIGHTS_KEY, onnx_package
 from quantkit.checkpoint.sidecars import copy_sidecars
 from quantkit.data import DataOptions, Inputs, open_samples
-from quantkit.formats.folder import SOURCE_KEY, source_hash
+from quantkit.formats.folder import source_keys
 from quantkit.formats.onnx import files
 from quantkit.formats.onnx.builder import BOOL, FLOAT, INT64, GraphBuilder
 from quantkit.formats.onnx.imported import imported_graph_proto
@@ -83,7 +83,7 @@ class OnnxExport:
             data = stack.enter_context(place.with_name(f"{MODEL_NAME}_data").open("wb")) if self._large else None
             model = files.ModelFile(file, data)
             advance = stack.enter_context(progress.track("Exporting", weights))
-            checkpoint, metadata = self._loaded.checkpoint, {SOURCE_KEY: source_hash(self._loaded.checkpoint)}
+            checkpoint, metadata = self._loaded.checkpoint, source_keys(self._loaded.checkpoint)
             if (graph := self._imported) is None:
                 lowering = Lowering(GraphBuilder(model.add), advance, _is_convolutional(self._loaded.network))
                 model.finish(self._graph_proto(lowering), metadata)

@@ -20,8 +20,12 @@ class NumberFormat(ABC):
     bits: int
     largest: float  # the largest value, before scaling
     is_integer = False  # each code is its own value, so a zero point can shift it
-    has_kernel = False  # the backends have a matmul for it; otherwise a weight is dequantized and runs in float32
+    has_kernel = False  # its values are int8 and run on the integer matmuls; otherwise they run in float32
     signed_scales = False  # a symmetric scale may be negative
+    fixed_block: int | None = None  # the only block size that it has
+    has_offsets = False  # each block also has a float that is added to its values
+    input_format: NumberFormat | None = None  # with no kernel: what its runtime quantizes inputs to, if anything
+    input_block: int | None = None  # the inputs that share a scale, if not those of one of the weight's blocks
 
     @abstractmethod
     def encode(self, values: Array) -> Array:
@@ -52,31 +56,41 @@ class NumberFormat(ABC):
         return write
 
     @property
-    def codes_per_byte(self) -> int:
-        return 2 if self.bits <= 4 else 1
-
-    @property
     def packed_dtype(self) -> str:
         """The safetensors type of the packed codes."""
-        return "I8" if self.codes_per_byte == 1 else "U8"
+        return "I8" if self.bits == 8 else "U8"
 
     def packed_shape(self, shape: Shape) -> Shape:
-        return (*shape[:-1], -(-shape[-1] // self.codes_per_byte)) if shape else shape
+        return (*shape[:-1], -(-shape[-1] * self.bits // 8)) if shape else shape
 
     def pack(self, codes: np.ndarray) -> np.ndarray:
-        """Pack codes into bytes. At 4 bits, two on the last axis share one, low nibble first, in two's complement."""
-        if self.codes_per_byte == 1:
+        """Pack codes into bytes along the last axis, low bits first, in two's complement."""
+        if self.bits == 8:
             return codes
-        halves = np.atleast_1d(codes).view(np.uint8) & np.uint8(15)
-        packed = halves[..., ::2].copy()
-        packed[..., : halves.shape[-1] // 2] |= halves[..., 1::2] << 4
+        fields = np.atleast_1d(codes).view(np.uint8) & np.uint8(2**self.bits - 1)
+        if self.bits == 4:
+            packed = fields[..., ::2].copy()
+            packed[..., : fields.shape[-1] // 2] |= fields[..., 1::2] << 4
+        else:
+            bits = np.unpackbits(fields[..., None], axis=-1, count=self.bits, bitorder="little")
+            packed = np.packbits(bits.reshape(*fields.shape[:-1], fields.shape[-1] * self.bits), -1, "little")
         return packed if codes.ndim else packed.reshape(())
 
     def unpack(self, packed: np.ndarray, shape: Shape) -> np.ndarray:
-        if self.codes_per_byte == 1:
+        if self.bits == 8:
             return packed
         signed = np.atleast_1d(packed).view(np.int8)
         codes = np.empty(shape or (1,), np.int8)
-        codes[..., ::2] = (signed << 4) >> 4
-        codes[..., 1::2] = signed[..., : codes.shape[-1] // 2] >> 4
+        if self.bits == 4:
+            codes[..., ::2] = (signed << 4) >> 4
+            codes[..., 1::2] = signed[..., : codes.shape[-1] // 2] >> 4
+            return codes.reshape(shape)
+        data = signed.view(np.uint8)
+        for place in range(8):  # every eight codes fill `bits` bytes
+            first, shift = divmod(place * self.bits, 8)
+            count = codes[..., place::8].shape[-1]
+            field = data[..., first :: self.bits][..., :count] >> shift
+            if shift + self.bits > 8:
+                field |= data[..., first + 1 :: self.bits][..., :count] << (8 - shift)
+            codes[..., place::8] = (field << (8 - self.bits)).view(np.int8) >> (8 - self.bits)
         return codes.reshape(shape)

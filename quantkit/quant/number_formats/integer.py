@@ -1,4 +1,4 @@
-"""Signed integers: int8 and int4, symmetric or with a zero point."""
+"""Signed integers of 2 to 8 bits, symmetric or with a zero point."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SHORT_BLOCK = 128
 
 
 class Integer(NumberFormat):
-    is_integer = True
+    is_integer = has_kernel = True
 
     def __init__(self, bits: int) -> None:
         self.name, self.bits, self.largest = f"int{bits}", bits, 2 ** (bits - 1) - 1
@@ -54,8 +54,6 @@ class Integer(NumberFormat):
 
 
 class Int8(Integer):
-    has_kernel = True
-
     def code_range(self, affine: bool) -> tuple[int, int]:
         """Symmetric codes leave out -128, so that a kernel can negate any of them."""
         return (-128 if affine else -127), 127
@@ -64,13 +62,17 @@ class Int8(Integer):
         return (1.0, 1.006, 1.012, 1.018, 0.995) if block_size <= _SHORT_BLOCK else super().clip_ratios(block_size)
 
 
-class Int4(Integer):
-    has_kernel = signed_scales = True
+class NarrowInteger(Integer):
+    signed_scales = True
 
     def clip_ratios(self, block_size: int) -> Sequence[float]:
-        if block_size <= _SHORT_BLOCK:
-            return (1.0, 0.96, 1.04, 0.92, 1.08, 0.88, 1.12, 0.84)
-        return tuple(np.geomspace(1, 0.3, 16))
+        """The fewer the codes, the more there is to gain by clipping."""
+        if block_size > _SHORT_BLOCK:
+            return tuple(np.geomspace(1, 0.3, 16))
+        if self.bits < 4:
+            return tuple(np.geomspace(1.06, 0.3 * self.bits - 0.15, 8))
+        return tuple(1 + 0.04 * steps / 2 ** (self.bits - 4) for steps in (0, -1, 1, -2, 2, -3, 3, -4))
 
 
-INT8, INT4 = Int8(8), Int4(4)
+INT8, INT4 = Int8(8), NarrowInteger(4)
+INTEGER_FORMATS = (INT8, *(INT4 if bits == INT4.bits else NarrowInteger(bits) for bits in range(7, 1, -1)))
