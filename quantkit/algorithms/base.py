@@ -13,7 +13,7 @@ import numpy as np
 from quantkit.algorithms.folding import Fold, FoldTarget
 from quantkit.algorithms.matrix import Matrix
 from quantkit.algorithms.scale_search import Grid, ScaleSearch
-from quantkit.algorithms.statistics import Histogram, Moments, SharedInput
+from quantkit.algorithms.statistics import Histogram, Moments, OutputHessian, SharedInput
 from quantkit.architectures.build import LoadedModel
 from quantkit.quant import InputPlan
 from quantkit.quant.arrays import Array
@@ -28,6 +28,10 @@ class Statistic(enum.Flag):
     MEAN_SQUARES = enum.auto()  # `Moments.mean_squares`; they are collected with either of the others too
     HESSIAN = enum.auto()  # `Moments.hessian`, which a solver gets
     HISTOGRAM = enum.auto()  # `CalibratedStage.histograms`
+    PROPAGATED_ERROR = enum.auto()  # `Moments.drift`. The Hessian is then of the inputs in the quantized model
+    OUTPUT_HESSIAN = enum.auto()  # `WeightJob.output_hessian`
+    TOKEN_WEIGHTS = enum.auto()  # the other statistics weigh each token by its gradient
+    GRADIENTS = OUTPUT_HESSIAN | TOKEN_WEIGHTS
 
 
 @dataclass(eq=False)
@@ -40,6 +44,7 @@ class WeightJob:
     plan: InputPlan
     moments: Moments | None = None  # of the layer's inputs, before the plan's transforms
     folded: bool = False  # the layer before applies the plan's first transform
+    output_hessian: OutputHessian | None = None
 
     @property
     def name(self) -> str:
@@ -104,3 +109,11 @@ class Algorithm(ABC):
     def solver(self, job: WeightJob, search: ScaleSearch) -> Solver | None:
         """The solver that replaces round-to-nearest for this job, or None."""
         return None
+
+    def target(self, job: WeightJob, solver: Solver, weights: Array, outputs: slice) -> Array:
+        """What the solver is to come near to, for the transformed weights of a tile's `outputs`."""
+        return weights
+
+    def wrapped(self, job: WeightJob, solver: Solver, outputs: slice) -> Solver:
+        """The solver of a tile's `outputs`, which may call `solver`."""
+        return solver

@@ -19,8 +19,9 @@ from quantkit.architectures.tracing import graph_of
 from quantkit.base.errors import InputError
 from quantkit.graph.ir import Graph, Node, Value
 from quantkit.graph.sizes import same_size
-from quantkit.quant import Smooth
-from quantkit.quant.matrices import scale_outputs
+from quantkit.quant import InputPlan, Scheme, Smooth
+from quantkit.quant.arrays import Shape
+from quantkit.quant.matrices import Weight, scale_outputs
 from quantkit.quant.scale_format import HALF_DTYPES
 from quantkit.quant.sources import InMemoryWeight, WeightSource
 
@@ -113,10 +114,37 @@ def unfolded(name: str, source: WeightSource, input_axis: int, folds: Iterable[F
             gain = 1 / fold.smooth.multipliers
     if plan is source.plan and gain is None:
         return source
-    weight = source.load()
-    if gain is not None:
-        weight = scale_outputs(weight, gain) if input_axis else scale_outputs(weight.transpose(), gain).transpose()
-    return InMemoryWeight(weight, plan)
+    return _UnfoldedWeight(source, plan, gain, input_axis)
+
+
+@dataclass(frozen=True, eq=False)
+class _UnfoldedWeight:
+    source: WeightSource
+    plan: InputPlan
+    gain: np.ndarray | None
+    input_axis: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.source.scheme
+
+    @property
+    def nbytes(self) -> int:
+        return self.source.nbytes
+
+    def load(self, mapped: bool = False) -> Weight:
+        weight = self.source.load(mapped)
+        if self.gain is None:
+            return weight
+        return (
+            scale_outputs(weight, self.gain)
+            if self.input_axis
+            else scale_outputs(weight.transpose(), self.gain).transpose()
+        )
 
 
 def find_fold_targets(loaded: LoadedModel, stage: int, batch: Batch) -> dict[SharedInput, FoldTarget]:

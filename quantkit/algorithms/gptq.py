@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -79,10 +80,18 @@ class HessianFactor:
     column_batches: list[slice]  # of that order
     upper: Array  # I + U, in the upper triangle
     diagonal: Array
+    peak: float  # the Hessian was divided by this
 
     @classmethod
     def of(
-        cls, hessian: Array, sample_count: int, plan: InputPlan, inputs: int, group_size: int | None
+        cls,
+        hessian: Array,
+        sample_count: int,
+        plan: InputPlan,
+        inputs: int,
+        group_size: int | None,
+        damping: float = _DAMPING,
+        batch_size: int = _LAZY_BATCH,
     ) -> HessianFactor | None:
         """Factor the Hessian of so many tokens or patches, after `plan`'s transforms. None if it is all zero."""
         xp = namespace(hessian)
@@ -93,23 +102,51 @@ class HessianFactor:
         for side in (hessian, hessian.T) if plan.transforms else ():
             _map_rows(side, lambda chunk: plan.on_inputs(chunk.reshape(-1, inputs)).reshape(chunk.shape))
         diagonal = to_device(hessian.diagonal(), "cpu").astype(np.float64)
-        order, column_batches = _activation_order(diagonal, inputs, group_size)
+        order, column_batches = _activation_order(diagonal, inputs, group_size, batch_size)
         backwards = xp.asarray(order[::-1])  # the lower factor of the reversed matrix is the upper one of this
         for side in (hessian, hessian.T):
             _map_rows(side, lambda chunk: chunk[:, backwards])
-        damped = diagonal * (1 + _SHRINKAGE * len(diagonal) / sample_count) + _DAMPING * diagonal.mean()
+        damped = diagonal * (1 + _SHRINKAGE * len(diagonal) / sample_count) + damping * diagonal.mean()
         xp.fill_diagonal(hessian, xp.asarray(damped[order[::-1]], dtype=np.float32))
         cholesky_in_place(hessian)
         pivots = hessian.diagonal().copy()
         hessian /= pivots
-        return cls(order, column_batches, hessian[::-1, ::-1], pivots[::-1] ** 2)
+        return cls(order, column_batches, hessian[::-1, ::-1], pivots[::-1] ** 2, float(peak))
+
+    @cached_property
+    def inverses(self) -> list[Array]:
+        """For each column batch, the inverse of its block on the diagonal of I + U."""
+        xp = namespace(self.upper)
+        with single_threaded():
+            return [xp.linalg.inv(xp.triu(self.upper[span, span])) for span in self.column_batches]
+
+    def compensation(self, errors: Array, batch: int) -> Array:
+        """What a column batch adds to its weights, to make up for the [columns, count] errors of those before it."""
+        span = self.column_batches[batch]
+        above = namespace(errors).ascontiguousarray(self.upper[: span.start, span])
+        return self.inverses[batch].T @ (above.T @ errors[: span.start])
+
+    def solve(self, rows: Array) -> Array:
+        """rows @ H^-1, for the damped Hessian, by substitution backwards and then forwards."""
+        xp, order = namespace(rows), namespace(rows).asarray(self.order)
+        columns = xp.ascontiguousarray(rows.T[order] / self.peak)
+        with single_threaded():
+            for span, inverse in zip(self.column_batches[::-1], self.inverses[::-1], strict=True):
+                later = xp.ascontiguousarray(self.upper[span, span.stop :]) @ columns[span.stop :]
+                columns[span] = inverse @ (columns[span] - later)
+            columns /= self.diagonal[:, None]
+            for batch, span in enumerate(self.column_batches):
+                columns[span] = self.inverses[batch].T @ columns[span] - self.compensation(columns, batch)
+        return columns[xp.argsort(order)].T
 
 
-def _activation_order(diagonal: np.ndarray, inputs: int, group_size: int | None) -> tuple[np.ndarray, list[slice]]:
+def _activation_order(
+    diagonal: np.ndarray, inputs: int, group_size: int | None, batch_size: int
+) -> tuple[np.ndarray, list[slice]]:
     """The column order (act-order) and its lazy batches. The largest inputs go first, and groups stay together."""
     falling, count = np.argsort(-diagonal, kind="stable"), len(diagonal)
     if group_size is None:
-        return falling, [slice(start, min(start + _LAZY_BATCH, count)) for start in range(0, count, _LAZY_BATCH)]
+        return falling, [slice(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]
     position, channel = np.divmod(np.arange(count), inputs)
     group = position * -(-inputs // group_size) + channel // group_size
     sizes = np.bincount(group)
@@ -130,10 +167,8 @@ def quantize_columns(
     weights = xp.ascontiguousarray(weight_rows.T[xp.asarray(order)])
     errors, codes, chosen = xp.empty_like(weights), xp.empty(weights.shape, np.int8), {}
     with single_threaded(), np.errstate(under="ignore"):
-        for span in factor.column_batches:
-            diagonal_block = xp.triu(upper[span, span])
-            earlier_error = xp.ascontiguousarray(upper[: span.start, span]).T @ errors[: span.start]
-            targets = weights[span] + xp.linalg.inv(diagonal_block).T @ earlier_error
+        for batch, span in enumerate(factor.column_batches):
+            diagonal_block, targets = upper[span, span], weights[span] + factor.compensation(errors, batch)
             grids = candidates(targets, int(order[span].min()) // scheme.block_size, factor.diagonal[span])
             values, grid = _quantize_column_batch(targets, diagonal_block, factor.diagonal[span], grids, scheme)
             errors[span] = weights[span] - values * grid.scales

@@ -44,7 +44,10 @@ class Quantizer:
         solver, scheme = next(filter(None, solvers), None) or RoundToNearest(job, search), search.scheme
 
         def quantize_tile(outputs: slice) -> QTensor:
-            codes, grid = solver.solve(self._weights(job, outputs))
+            weights, own = self._weights(job, outputs), solver
+            for algorithm in job.algorithms:
+                weights, own = algorithm.target(job, solver, weights, outputs), algorithm.wrapped(job, own, outputs)
+            codes, grid = own.solve(weights)
             scales = grid.scales.astype(np.float16 if scheme.scale_dtype == "f16" else np.float32)
             tile = QTensor(codes, scales, grid.zero_points, scheme, search.block_shape(codes.shape), grid.offsets).to(
                 "cpu"
@@ -52,7 +55,8 @@ class Quantizer:
             return headroom.clip_pairs(tile, -1) if search.keeps_headroom else tile
 
         unit = scheme.block_size if scheme.granularity == "tile" else 1
-        spans = matrix.spans(max(TILE_ROWS[self.device] // solver.rows_per_output // unit, 1) * unit)
+        rows = max(TILE_ROWS[self.device] // solver.rows_per_output // unit, 1) * unit
+        spans = matrix.spans(job.output_hessian.block_size if job.output_hessian else rows)
         tiles = Threads(min(self.threads, len(spans))).map(quantize_tile, spans)
         dtype = matrix.source.dtype if isinstance(matrix.source, StoredTensor) else "F32"
         plan = replace(job.plan, transforms=job.plan.transforms[1:] if job.folded else job.plan.transforms)

@@ -8,9 +8,12 @@ from collections.abc import Iterable
 
 from quantkit.algorithms.base import Algorithm, Statistic
 from quantkit.algorithms.gptq import Gptq
+from quantkit.algorithms.guidedquant import GuidedQuant
 from quantkit.algorithms.hadamard import HadamardRotation
+from quantkit.algorithms.qep import Qep
 from quantkit.algorithms.smoothquant import SmoothQuant
 from quantkit.algorithms.static_activations import StaticActivations
+from quantkit.algorithms.yaqa import Yaqa
 from quantkit.base.errors import check_choice
 from quantkit.quant import InputPlan
 from quantkit.quant.roles import TensorInfo
@@ -18,7 +21,8 @@ from quantkit.quant.settings import Settings
 
 # Hooks run in this order, except that the algorithms with `transforms_inputs` calibrate first.
 ALGORITHMS: dict[str, Algorithm] = {
-    algorithm.name: algorithm for algorithm in (HadamardRotation(), SmoothQuant(), StaticActivations(), Gptq())
+    algorithm.name: algorithm
+    for algorithm in (HadamardRotation(), Yaqa(), SmoothQuant(), StaticActivations(), Gptq(), Qep(), GuidedQuant())
 }
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from quantkit import nn
-from quantkit.execution import Threads
-from quantkit.execution.blas import single_threaded
+from quantkit.algorithms.outer_products import OuterProducts
+from quantkit.backends import Backend
 from quantkit.quant.arrays import Array, namespace, to_device
 
 SharedInput = tuple[str, ...]  # the names of the weights whose layers read one input
@@ -18,7 +19,30 @@ _OUTLIER_NORM = 16  # times the median row's squared norm
 _WIDEST_PATCH = 1152  # the widest im2col row that gets a full Hessian: 3 x 3 x 128
 _ROWS_PER_INPUT = 8  # of a batch's pixels; neighbours are so alike that more add little
 _BINS = 1 << 16
-_GRAM_TILE = 384
+_WIDEST_OUTPUT_BLOCK = 1536
+
+
+@dataclass(eq=False)
+class Drift:
+    """E, the float model's inputs of a layer less the quantized model's, Y. In `Moments`, this is the sum E^T Y."""
+
+    values: Array
+    of_outputs: bool  # E has been through the layer, and includes the error of any residual stream that it adds to
+
+
+@dataclass(frozen=True)
+class OutputHessian:
+    """The sum of g g^T over the gradients g at a layer's outputs. Its diagonal blocks wait in a scratch folder."""
+
+    stem: Path
+    block_size: int
+    sample_count: int
+
+    def file(self, first_output: int) -> Path:
+        return self.stem.with_name(f"{self.stem.name}-{first_output}.npy")
+
+    def block(self, first_output: int) -> np.ndarray:
+        return np.asarray(np.load(self.file(first_output)))
 
 
 @dataclass(eq=False)
@@ -29,17 +53,34 @@ class Moments:
     squares: Array
     hessian_samples: int = 0
     hessian: Array | None = None  # X^T X
+    drift: Drift | None = None
 
     @classmethod
-    def of(cls, x: Array, layer: nn.Weighted, with_hessian: bool, threads: int) -> Moments:
-        xp = namespace(x)
-        rows = x.reshape(-1, x.shape[-1])
-        if (weights := outlier_token_weights(rows)) is not None:
-            rows = rows * weights[:, None]
+    def of(
+        cls,
+        x: Array,
+        layer: nn.Weighted,
+        with_hessian: bool,
+        ops: Backend,
+        weights: Array | None = None,
+        error: Drift | None = None,
+    ) -> Moments:
+        """`weights` multiply the rows of `x`. `error` has an error for each of those rows, and gives the `drift`."""
+        xp, rows = namespace(x), x.reshape(-1, x.shape[-1])
+        rows = rows if weights is None else rows * weights[:, None]
+        if (limits := outlier_token_weights(rows)) is not None:
+            rows, weights = rows * limits[:, None], limits if weights is None else limits * weights
+
+        def as_patches(values: Array) -> Array:
+            return _patches(values.reshape(x.shape), layer) if isinstance(layer, nn.Conv2d) else values
+
         moments = cls(len(rows), xp.square(rows).sum(axis=0, dtype=xp.float64))
         if with_hessian:
-            patches = _patches(rows.reshape(x.shape), layer) if isinstance(layer, nn.Conv2d) else rows
-            moments.hessian_samples, moments.hessian = len(patches), gram(patches, threads)
+            product = OuterProducts(ops, patches := as_patches(rows))
+            moments.hessian_samples, moments.hessian = len(patches), product.gram()
+            if error is not None:
+                errors = as_patches(error.values if weights is None else error.values * weights[:, None])
+                moments.drift = Drift(product.with_rows(errors), error.of_outputs)
         return moments
 
     def merge(self, other: Moments) -> None:
@@ -48,6 +89,9 @@ class Moments:
         self.hessian_samples += other.hessian_samples
         if self.hessian is not None:
             self.hessian += other.hessian
+        if self.drift and other.drift:
+            self.drift.values += other.drift.values
+        self.drift = self.drift or other.drift
 
     @property
     def mean_squares(self) -> np.ndarray:
@@ -73,22 +117,9 @@ def outlier_token_weights(rows: Array) -> Array | None:
     return xp.sqrt(limit / xp.maximum(norms, limit))
 
 
-def gram(x: Array, threads: int) -> Array:
-    """x.T @ x, with the same bits on any number of threads. On the CPU only the tiles of one triangle are computed."""
-    if namespace(x) is not np:
-        return x.T @ x
-    result = np.empty((x.shape[1], x.shape[1]), x.dtype)
-
-    def fill(tile: tuple[slice, slice]) -> None:
-        rows, columns = tile
-        product = x[:, rows].T @ x[:, columns]
-        result[rows, columns], result[columns, rows] = product, product.T
-
-    spans = [slice(start, start + _GRAM_TILE) for start in range(0, x.shape[1], _GRAM_TILE)]
-    tiles = [(rows, columns) for index, rows in enumerate(spans) for columns in spans[: index + 1]]
-    with single_threaded():
-        list(Threads(min(threads, len(tiles))).map(fill, tiles))
-    return result
+def output_block_size(outputs: int) -> int:
+    """The size of the diagonal blocks in which a layer's output Hessian is kept."""
+    return -(-outputs // -(-outputs // _WIDEST_OUTPUT_BLOCK))
 
 
 def hessian_positions(shape: tuple[int, ...]) -> int:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import cast
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from quantkit.architectures.tracing import interpreter
 from quantkit.architectures.traits import DECODER_INPUTS, Traits
 from quantkit.backends import Backend, Cache, Sequences, Tensor
 from quantkit.base.errors import InputError, brief, check_count
+from quantkit.graph.interpreter import State
+from quantkit.quant.arrays import Array, namespace
 
 _DEFAULT_NEW_TOKENS = 128
 
@@ -52,6 +55,16 @@ class Sampling:
         return (scores + random.gumbel(size=scores.shape)).argmax(axis=1)
 
 
+def sample_tokens(logits: Array, uniforms: np.ndarray) -> tuple[Array, Array]:
+    """For each row of logits, the token that a number in [0, 1) picks from its softmax; and those softmaxes."""
+    xp = namespace(logits)
+    probabilities = xp.exp(logits - logits.max(axis=1, keepdims=True))
+    totals = probabilities.cumsum(axis=1)
+    probabilities /= totals[:, -1:]
+    picks = (totals[:, :-1] <= xp.asarray(uniforms[:, None], np.float32) * totals[:, -1:]).sum(axis=1)
+    return picks, probabilities
+
+
 def decode(
     network: Architecture,
     ops: Backend,
@@ -59,8 +72,12 @@ def decode(
     count: int,
     stop_at_eos: bool = False,
     sampling: Sampling | None = None,
+    resident_blocks: int | None = None,
 ) -> Iterator[np.ndarray]:
-    """Yield the next token id of each sequence, up to `count` times."""
+    """Yield the next token id of each sequence, up to `count` times.
+
+    With `resident_blocks`, the weights of the blocks after so many are read again for each token, to save memory.
+    """
     traits, head, sampling = network.traits, network.head, sampling or Sampling()
     if "generation" not in traits.capabilities or (head is None and network.has_kv_cache):
         raise InputError(
@@ -84,7 +101,7 @@ def decode(
         return logits if sampling.temperature or decoding else ops.argmax(logits)
 
     if network.has_kv_cache:
-        results = _cached_steps(network, ops, network.encoded(ops, prompt), capacity, next_token)
+        results = _cached_steps(network, ops, network.encoded(ops, prompt), capacity, next_token, resident_blocks)
     else:
         results = _full_passes(network, ops, inputs["input_ids"], prompt.mask, next_token)
     for index in range(count):
@@ -122,22 +139,38 @@ _Steps = Generator[Tensor, np.ndarray, None]  # yields `next_token` of each sequ
 
 
 def _cached_steps(
-    network: Architecture, ops: Backend, prompt: Batch, capacity: int, next_token: Callable[[Tensor], Tensor]
+    network: Architecture,
+    ops: Backend,
+    prompt: Batch,
+    capacity: int,
+    next_token: Callable[[Tensor], Tensor],
+    resident_blocks: int | None,
 ) -> _Steps:
     assert prompt.mask is not None
     lengths = prompt.mask.sum(axis=1)
     layers = (module for module in network.modules() if isinstance(module, nn.Attention | nn.DeltaNet))
     caches: dict[nn.Module, Cache] = {layer: layer.new_cache(ops, len(lengths), capacity) for layer in layers}
-    hidden = network.forward(ops, replace(prompt, caches=caches))
+
+    def forward(batch: Batch) -> Tensor:
+        if resident_blocks is None:
+            return network.forward(ops, batch)
+        staged, state = interpreter(network, ops, batch, by_stage=True), cast(State, ())
+        for stage in range(len(network.blocks) + 2):
+            state = staged.run_stage(stage, state)
+            if resident_blocks < stage <= len(network.blocks):
+                network.blocks[stage - 1].release()
+        return state[0]
+
+    hidden = forward(replace(prompt, caches=caches))
     result = next_token(ops.take_rows(hidden, ops.upload(np.cumsum(lengths) - 1)))
     sequences = Sequences.of(ops, [1] * len(lengths), lengths)
     values = ops.upload(np.zeros(len(lengths), np.int32))
     step = Batch(values, sequences, caches=caches, source=prompt.source, memory=prompt.memory)
-    replay: Callable[[], Tensor] | None = None
+    replay = None if resident_blocks is None else lambda: next_token(forward(step))
     for index in itertools.count():
         ops.write(step.values, (yield result).astype(np.int32))
         ops.write(sequences.positions, (lengths + index).astype(np.int32))
-        replay = replay or interpreter(network, ops, step).recorded(lambda: next_token(network.forward(ops, step)))
+        replay = replay or interpreter(network, ops, step).recorded(lambda: next_token(forward(step)))
         result = replay()
 
 

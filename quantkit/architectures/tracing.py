@@ -45,6 +45,11 @@ def graph_of(network: Architecture, batch: Batch) -> Graph:
     return _python_graph(network) if traced is None else traced.simplified
 
 
+def is_differentiable(network: Architecture, batch: Batch) -> bool:
+    """Whether a tape sees all that the model computes. An imported or untraceable one also computes on the host."""
+    return network.given_graph() is None and _traced(network, batch)[1] is not None
+
+
 class InputSignature:
     """A batch as a graph's inputs, and the sizes that a graph may rely on.
 

@@ -27,10 +27,10 @@ def recipe(
     preset: Annotated[
         str | None,
         Option(
-            metavar="plain|fast|accurate",
+            metavar="plain|fast|accurate|best",
             help="plain, the default, is round-to-nearest in blocks of 32, and needs no data. fast is per-channel, "
             "with SmoothQuant and a Hadamard rotation. accurate is in blocks, with those two and GPTQ. "
-            "fast and accurate calibrate on --data.",
+            "best adds gradients, and is the slowest. All but plain calibrate on --data.",
         ),
     ] = None,
     recipe: Annotated[
@@ -77,5 +77,8 @@ def settings(
     rotate: Annotated[bool | None, _switch("rotate", "Hadamard rotation, which spreads outliers.")] = None,
     smooth: Annotated[bool | None, _switch("smooth", "SmoothQuant, which moves outliers into the weights.")] = None,
     gptq: Annotated[bool | None, _switch("gptq", "GPTQ, which compensates for the weights' error.")] = None,
+    own_text: Annotated[
+        float | None, Option(metavar="0.5", help="The share of calibration text that a language model writes itself.")
+    ] = None,
 ) -> None:
     """Overriding the preset"""

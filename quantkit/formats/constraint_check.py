@@ -13,6 +13,7 @@ from quantkit.base.shell import command_line, flag_words, path_word, unused_name
 from quantkit.checkpoint.origin import recorded_adapter
 from quantkit.formats.constraints import Choice, FormatConstraints
 from quantkit.quant.number_formats import INT4
+from quantkit.quant.presets import PRESETS
 from quantkit.quant.recipe import resolve_recipe
 
 
@@ -96,7 +97,7 @@ def _advice(loaded: LoadedModel, constraints: FormatConstraints, choices: list[C
     }
     preset: str | None = None
     data: dict[str, Any] | None = {}
-    if checkpoint.record.recipe.get("preset") in ("fast", "accurate"):
+    if checkpoint.record.recipe.get("preset") in PRESETS[1:]:
         preset = checkpoint.record.recipe["preset"]
         if "calibration" in notes and (data := recorded_options(checkpoint)) is None:
             missing += "Its calibration data is not to be found: add it with --data. "

@@ -58,7 +58,9 @@ class Interpreter:
         ops, last_uses, observed = self._ops, self.graph.last_uses, is_observed() or isinstance(self._ops, Tracer)
         for node in self.graph.stages[index].nodes:
             if observed and node.observed:
-                notify_observers(ops, node.observed, values[node.inputs[0]])
+                stream, factor = self.graph.residuals.get(node, (None, 1.0))
+                residual = (values[stream], factor) if stream in values else None
+                notify_observers(ops, node.observed, values[node.inputs[0]], residual)
             arguments = [*node.arguments.values()]
             for position, argument in node.variables:
                 arguments[position] = values[argument] if type(argument) is Value else self._resolve(argument, values)

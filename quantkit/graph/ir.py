@@ -131,6 +131,23 @@ class Graph:
                 later.update(found[node])
         return found
 
+    @cached_property
+    def residuals(self) -> dict[Node, tuple[Value, float]]:
+        """For each matmul that adds to a residual stream: the stream, and the factor on the matmul's output."""
+
+        def next_node(node: Node, op: str) -> Node | None:
+            readers = self.consumers[node.output]
+            return readers[0] if len(readers) == 1 and readers[0].op == op else None
+
+        found = {}
+        for node in (each for each in self.nodes if each.op == "linear" and each.arguments["activation"] is None):
+            last = next_node(node, "scale") or node
+            if node.arguments["residual"] is not None:
+                found[node] = node.arguments["residual"], 1.0
+            elif (total := next_node(last, "add")) and (factor := last.arguments.get("factor", 1.0)):
+                found[node] = next(each for each in total.inputs if each is not last.output), factor
+        return found
+
     def rewritten(self, change: Callable[[Node], list[Node]]) -> Graph:
         """The graph with each node, in order, replaced by those that `change` gives."""
         stages = (

@@ -13,6 +13,8 @@ from quantkit.graph.tracer import Tracer
 Observer = Callable[[tuple[Any, ...], Tensor], None]
 
 _observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
+Residual = tuple[Tensor, float]  # a residual stream, and the factor on the output that is added to it
+_residual: ContextVar[Residual | None] = ContextVar("residual", default=None)
 
 
 @contextmanager
@@ -29,14 +31,23 @@ def observe(observer: Observer) -> Iterator[None]:
         _observers.reset(token)
 
 
+def observed_residual() -> Residual | None:
+    """Within an observer: the residual stream that the layer adds to, where the graph shows one."""
+    return _residual.get()
+
+
 def is_observed() -> bool:
     return bool(_observers.get())
 
 
-def notify_observers(ops: Backend, layers: tuple[Any, ...], x: Tensor) -> None:
+def notify_observers(ops: Backend, layers: tuple[Any, ...], x: Tensor, residual: Residual | None = None) -> None:
     """`x` is about to be the input of `layers`. While tracing, this is noted in the graph."""
     if isinstance(ops, Tracer):
         ops.observe_next(layers, x)
         return
-    for observer in _observers.get():
-        observer(layers, x)
+    token = _residual.set(residual)
+    try:
+        for observer in _observers.get():
+            observer(layers, x)
+    finally:
+        _residual.reset(token)

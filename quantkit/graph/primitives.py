@@ -18,6 +18,7 @@ from quantkit.backends import Backend, Tensor
 from quantkit.backends.checks import check_indices
 from quantkit.base.errors import InputError
 from quantkit.execution.blas import single_threaded
+from quantkit.graph.gradients.tape import Tape, active_tape
 from quantkit.graph.ir import Value
 from quantkit.graph.sizes import Dim, Shape, same_size
 from quantkit.graph.tracer import Tracer
@@ -50,13 +51,22 @@ class Primitive:
 
     def __call__(self, ops: Backend, *arguments: Any, **named: Any) -> Tensor:
         if isinstance(ops, Tracer):
-            bound = inspect.signature(self.compute).bind(None, *arguments, **named)
-            bound.apply_defaults()
-            given = dict(list(bound.arguments.items())[1:])
+            given = self._bound(arguments, named)
             results = ops.add_node(self.name, [self.shape(*given.values())] * self.outputs, given)
         else:
             results = self._run(arguments, named)
+            if tape := active_tape.get():
+                self._record(tape, results, list(self._bound(arguments, named).values()))
         return results[0] if self.outputs == 1 else results
+
+    def _bound(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        bound = inspect.signature(self.compute).bind(None, *arguments, **named)
+        bound.apply_defaults()
+        return dict(list(bound.arguments.items())[1:])
+
+    def _record(self, tape: Tape, results: tuple[Tensor, ...], arguments: list[Any]) -> None:
+        y, inputs = results[0] if self.outputs == 1 else results, arguments[0] if self is concatenate else arguments
+        tape.record(results[0], inputs, lambda dy: self.gradient(namespace(dy), dy, y, *arguments))
 
     def _run(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Tensor, ...]:
         first = next(argument for argument in arguments if not isinstance(argument, float | int))

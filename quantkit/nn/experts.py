@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from quantkit.backends import Backend, Packed, Tensor
 from quantkit.graph import primitives
+from quantkit.graph.gradients.tape import recorded
 from quantkit.graph.observers import is_observed
 from quantkit.graph.tracer import Tracer
 from quantkit.nn.linear import Fused, Linear
@@ -20,6 +21,7 @@ from quantkit.nn.module import Module
 Routing = dict["Experts", list[np.ndarray]]  # for each layer and each of its runs, the experts of [tokens, top_k]
 
 _routing: ContextVar[Routing | None] = ContextVar("routing", default=None)
+_router_logits: ContextVar[Callable[[np.ndarray], np.ndarray]] = ContextVar("router_logits", default=np.asarray)
 
 
 @contextmanager
@@ -30,6 +32,16 @@ def record_routing() -> Iterator[Routing]:
         yield routing
     finally:
         _routing.reset(token)
+
+
+@contextmanager
+def routing_by(change: Callable[[np.ndarray], np.ndarray]) -> Iterator[None]:
+    """Route by `change` of each router's logits, which may note them or put another run's in their place."""
+    token = _router_logits.set(change)
+    try:
+        yield
+    finally:
+        _router_logits.reset(token)
 
 
 class GatedMlp(Module):
@@ -69,7 +81,7 @@ class Experts(Module):
     def forward(self, ops: Backend, x: Tensor, logits: Tensor) -> Tensor:
         if isinstance(ops, Tracer):  # the work depends on the logits' values
             return ops.add_node("python", [x.shape], {"function": self.forward, "x": x, "logits": logits})[0]
-        scores = ops.download(logits)
+        scores = _router_logits.get()(ops.download(logits))
         chosen = np.sort(np.argpartition(-scores, self.top_k - 1, axis=1)[:, : self.top_k], axis=1)
         if (routing := _routing.get()) is not None:
             routing[self].append(chosen)
@@ -79,14 +91,23 @@ class Experts(Module):
         mlps = [self.mlps[index] for index in np.flatnonzero(counts)]
         y = _run_grouped(ops, x, mlps, np.concatenate([[0], counts[counts > 0].cumsum()]), order // self.top_k)
         places = np.argsort(order).reshape(chosen.shape)
-        return ops.sum_rows(y, ops.upload(places), ops.upload(self._weights(scores, chosen)))
+        return ops.sum_rows(y, ops.upload(places), self._weights(ops, logits, scores, chosen))
 
     @np.errstate(all="ignore")
-    def _weights(self, scores: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    def _weights(self, ops: Backend, logits: Tensor, scores: np.ndarray, chosen: np.ndarray) -> Tensor:
         exponentials = np.exp(scores - scores.max(axis=1, keepdims=True))
-        weights = np.take_along_axis(exponentials, chosen, axis=1)
-        weights /= (weights if self.normalize else exponentials).sum(axis=1, keepdims=True)
-        return weights if self.scales is None else weights * self.scales[chosen]
+        own = np.take_along_axis(exponentials, chosen, axis=1)
+        totals = (own if self.normalize else exponentials).sum(axis=1, keepdims=True)
+        weights = own / totals if self.scales is None else own / totals * self.scales[chosen]
+
+        def gradient(dweights: Tensor) -> list[Tensor]:
+            products, spread, counts = ops.download(dweights) * weights, np.zeros_like(scores), np.zeros_like(scores)
+            np.put_along_axis(spread, chosen, products, axis=1)
+            np.put_along_axis(counts, chosen, 1, axis=1)
+            shares = exponentials / totals * (counts if self.normalize else 1)
+            return [ops.upload(spread - shares * products.sum(axis=1, keepdims=True))]
+
+        return recorded(ops.upload(weights), [logits], gradient)
 
     @np.errstate(all="ignore")
     def _run_on_near_misses(self, ops: Backend, x: Tensor, scores: np.ndarray, chosen: np.ndarray) -> None:

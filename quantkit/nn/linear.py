@@ -11,6 +11,7 @@ import numpy as np
 from quantkit.backends import Backend, Packed, Tensor
 from quantkit.backends.specs import LinearSpec, TableSpec
 from quantkit.base.errors import InputError
+from quantkit.graph.gradients.tape import recorded
 from quantkit.graph.observers import notify_observers
 from quantkit.graph.tracer import Tracer
 from quantkit.nn.module import Layer
@@ -58,7 +59,7 @@ class Linear(Weighted, Layer):
             return x
         if isinstance(ops, Tracer):
             return ops.add_node("python", [x.shape], {"function": self.rounded, "x": x})[0]
-        return ops.upload(fake_quantize(ops.download(x)))
+        return recorded(fake_quantize(x), [x], lambda dy: [dy])
 
     def _matmul(self, ops: Backend, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         if len(x.shape) == 2:

@@ -80,18 +80,23 @@ class GroupNorm(Layer):
         self, x: Any, *, backend: str | Backend = "auto", threads: int | None = None
     ) -> tuple[np.ndarray, Callable[[Any], tuple[np.ndarray, dict[str, np.ndarray]]]]:
         """Return the output and a backward function from dy to dx and, if trainable, the parameters' gradients."""
+        from quantkit.graph.gradients.backend import recording
+
         ops, given = get_backend(backend, threads), real_array(x).copy()
         inputs = self._channels_last(ops, given)
+        with recording(ops) as (recorder, tape):
+            tape.watch(inputs)
+            y = self.forward(recorder, inputs)
 
         def backward(dy: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
             if np.shape(dy) != given.shape:
                 raise InputError(f"The gradient must be of shape {list(given.shape)}, not {list(np.shape(dy))}.")
-            dx, *own = ops.group_norm_backward(inputs, self._channels_last(ops, real_array(dy)), self.packed(ops))
-            pairs = zip(("weight", "bias"), own, strict=True) if self.trainable else ()
+            (dx,) = tape.backward([(y, self._channels_last(ops, real_array(dy)))], [inputs])
+            pairs = zip(("weight", "bias"), tape.norms[0], strict=True) if self.trainable else ()
             grads = {name: ops.download(grad) for name, grad in pairs if getattr(self, name) is not None}
             return _channels_first(ops, dx, given.shape), grads
 
-        return _channels_first(ops, self.forward(ops, inputs), given.shape), backward
+        return _channels_first(ops, y, given.shape), backward
 
     def _channels_last(self, ops: Backend, x: np.ndarray) -> Tensor:
         if x.ndim < 2 or 0 in x.shape[1:]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-PRESETS = ("plain", "fast", "accurate")
+PRESETS = ("plain", "fast", "accurate", "best")
 TARGETS = ("gguf", "compressed-tensors", "onnx")
 
 Document = dict[str, Any]
@@ -13,6 +13,11 @@ _PER_CHANNEL = {"granularity": "channel", "scale_dtype": "f32"}
 _PER_BLOCK = {"granularity": "block", "scale_dtype": "f16"}
 # SmoothQuant and Hadamard rotation would slow a convolution down a lot. GPTQ has no run-time cost.
 _FAST_CONVOLUTIONS = {"rotate": False, "smooth": False, "affine_activations": True, "gptq": True}
+_ACCURATE = {"gptq": True, "sequential": True, "own_text": 0.5}
+_CALIBRATION: dict[str, Document] = {
+    "accurate": _ACCURATE,
+    "best": _ACCURATE | {"two_sided": True, "token_weights": True, "float_pixels": True},
+}
 _EMBEDDING_ROLES = ["embedding", "head"]
 
 
@@ -20,7 +25,8 @@ def preset_document(preset: str, bits: int, target: str | None) -> Document:
     """A preset's recipe for weights of `bits`, adapted to the export `target`."""
     if target == "onnx":
         return _for_onnx(preset, bits)
-    document = {"plain": _plain, "fast": _fast, "accurate": _accurate}[preset](bits)
+    document = {"plain": _plain, "fast": _fast, "accurate": _accurate, "best": _accurate}[preset](bits)
+    document |= _CALIBRATION.get(preset, {})
     return document if target is None else _for_llm_runtime(document, preset, bits, target)
 
 
@@ -45,13 +51,13 @@ def _fast(bits: int) -> Document:
 
 
 def _accurate(bits: int) -> Document:
-    algorithms = {"rotate": True, "smooth": True, "gptq": True, "calibration": default_calibration(bits)}
+    algorithms = {"rotate": True, "smooth": True, "calibration": default_calibration(bits)}
     return {**algorithms, "fit_plain": True, "rules": [{"role": "conv", "affine_activations": True}]}
 
 
 def _for_onnx(preset: str, bits: int) -> Document:
     """The ONNX graph applies the input transforms. Int8 is per channel, as ONNX Runtime is slow on int8 blocks."""
-    document: Document = _fast(bits) | {"headroom": True, "smooth": preset != "plain", "gptq": preset == "accurate"}
+    document: Document = _fast(bits) | {"headroom": True, "smooth": preset != "plain"} | _CALIBRATION.get(preset, {})
     if bits < 8:
         document["rules"].append({"role": "conv", **_PER_CHANNEL, "bits": 8, **_FAST_CONVOLUTIONS})
     if preset == "plain":
@@ -61,7 +67,8 @@ def _for_onnx(preset: str, bits: int) -> Document:
 
 def _for_llm_runtime(document: Document, preset: str, bits: int, target: str) -> Document:
     """llama.cpp and vLLM cannot scale an input, so SmoothQuant is folded. Only some versions run a rotation."""
-    algorithms: Document = {key: document[key] for key in ("smooth", "gptq", "calibration") if key in document}
+    algorithms: Document = {key: document[key] for key in ("smooth", "calibration") if key in document}
+    algorithms |= _CALIBRATION.get(preset, {})
     algorithms["fold"] = "smooth" in algorithms
     if target == "gguf":
         return {**algorithms, "rotation_size": 32, "rules": []}  # a file has one size, which every type must take

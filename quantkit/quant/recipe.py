@@ -20,7 +20,11 @@ from quantkit.quant.settings import SETTING_KEYS, Settings
 __all__ = ["Recipe", "RecipeLike", "Rule", "Settings", "pattern_for", "resolve_recipe"]
 
 _SIZE_KEYS = ("granularity", "block_size", "affine", "scale_dtype")
-_OMITTED_DEFAULTS = (("number_format", INTEGERS), ("algorithms", ()))  # keys that the first release cannot read
+# The keys that the first release cannot read. A recorded recipe leaves them out where they have these values.
+_OMITTED_DEFAULTS = {
+    "number_format": INTEGERS, "algorithms": (), "own_text": 0.0,
+    "sequential": False, "two_sided": False, "token_weights": False, "float_pixels": False,
+}  # fmt: skip
 
 
 def pattern_matches(pattern: str, tensor: TensorInfo) -> bool:
@@ -78,6 +82,7 @@ class Recipe:
     target: str | None = None
     fit_plain: bool = False  # enlarge the blocks of a few tensors, so that the model is no larger than under `plain`
     scheme: str | None = None  # a name of `named_schemes`. A GGUF one also chooses each tensor's type
+    own_text: float = 0.0  # the share of a language model's calibration text that it writes itself
 
     def settings_for(self, tensor: TensorInfo) -> Settings | None:
         """The tensor's settings, or None if it stays float."""
@@ -111,12 +116,12 @@ class Recipe:
 
     def to_dict(self) -> dict[str, Any]:
         """The recipe with every setting explicit, so that `resolve_recipe` reproduces it even if a preset changes."""
-        settings = {key: getattr(self.defaults, key) for key in SETTING_KEYS}
+        settings = {key: getattr(self.defaults, key) for key in SETTING_KEYS} | {"own_text": self.own_text}
         return {
             "preset": self.preset,
             **({"scheme": self.scheme} if self.scheme else {}),
             **({"target": self.target} if self.target else {}),
-            **{key: value for key, value in settings.items() if (key, value) not in _OMITTED_DEFAULTS},
+            **{key: value for key, value in settings.items() if (key, value) not in _OMITTED_DEFAULTS.items()},
             "fit_plain": self.fit_plain,
             "exclude": list(self.exclude),
             "rules": [rule.to_dict() for rule in self.rules],
@@ -141,7 +146,7 @@ def resolve_recipe(
 
     `recipe` is a TOML file, its contents as a dict, or a Recipe. `flags` are keys of `Settings`; None means not given.
     """
-    check_keys("Options", flags, SETTING_KEYS)
+    check_keys("Options", flags, (*SETTING_KEYS, "own_text"))
     document, where = _document(recipe)
     named = {
         key: value
@@ -162,6 +167,8 @@ def resolve_recipe(
         both = {"preset": "accurate" if given["bits"] < 8 else "plain", **both, "target": by_name.target}
     chosen, target, scheme = both.get("preset", "plain"), both.get("target"), both.get("scheme") and by_name.name
     base = preset_document(chosen, given.get("bits", 8), target)
+    if all(key in document for key in SETTING_KEYS if key not in _OMITTED_DEFAULTS):  # a recorded recipe is whole
+        base = {key: value for key, value in base.items() if key not in _OMITTED_DEFAULTS}
     user_rules = [Rule.from_dict(rule) for rule in document.get("rules", ())]
     return Recipe(
         Settings(**settings_in(base) | given),
@@ -171,6 +178,7 @@ def resolve_recipe(
         target,
         document.get("fit_plain", base.get("fit_plain", False) and not any(key in given for key in _SIZE_KEYS)),
         scheme,
+        float({"own_text": 0, **base, **both}["own_text"]),
     )
 
 

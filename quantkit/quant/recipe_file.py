@@ -14,7 +14,7 @@ from quantkit.quant.roles import ROLES
 from quantkit.quant.scheme import INTEGERS, Scheme
 from quantkit.quant.settings import ALGORITHM_KEYS, SETTING_KEYS, Settings
 
-_TOP_KEYS = ("preset", "scheme", "target", "fit_plain", "exclude", "rules", *SETTING_KEYS)
+_TOP_KEYS = ("preset", "scheme", "target", "fit_plain", "own_text", "exclude", "rules", *SETTING_KEYS)
 _RULE_KEYS = ("match", "role", *SETTING_KEYS)
 
 
@@ -85,6 +85,8 @@ def check_document(document: Mapping[str, Any], where: str) -> None:
         if "target" in document:
             check_choice("target", document["target"], TARGETS)
         check_choice("fit_plain", document.get("fit_plain", False), (False, True))
+        if type(share := document.get("own_text", 0)) not in (int, float) or not 0 <= share < 1:
+            raise InputError(f"own_text must be a share from 0 to under 1, not {brief(share)}.")
         Settings(**settings_in(document))
         patterns = len(name_list("exclude", document.get("exclude", ())))
     except InputError as error:

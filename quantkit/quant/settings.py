@@ -15,7 +15,12 @@ from quantkit.quant.scale_format import ScaleFormat
 from quantkit.quant.scheme import INTEGERS, Scheme
 
 CALIBRATIONS = ("minmax", "percentile", "mse")  # the range estimators of algorithms/ranges.py
-ALGORITHM_KEYS = {"hadamard": "rotate", "smoothquant": "smooth", "gptq": "gptq"}  # algorithm name: its recipe key
+# Each algorithm's name, and its recipe key.
+ALGORITHM_KEYS = {
+    "hadamard": "rotate", "smoothquant": "smooth", "gptq": "gptq",
+    "qep": "sequential", "yaqa": "two_sided", "guidedquant": "token_weights",
+}  # fmt: skip
+_MAX_STEM_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -43,13 +48,17 @@ class Settings:
     float: bool = False
     number_format: str = INTEGERS
     algorithms: tuple[str, ...] = ()  # further algorithms, which have no key in ALGORITHM_KEYS
+    sequential: bool = False
+    two_sided: bool = False
+    token_weights: bool = False
+    float_pixels: bool = False
     scale_format: ScaleFormat = field(default_factory=ScaleFormat)  # follows from the target and the float model
 
     def __post_init__(self) -> None:
         check_choice("activations", self.activations, ACTIVATIONS)
         check_choice("calibration", self.calibration, CALIBRATIONS)
         check_choice("rotation_size", self.rotation_size, ROTATION_SIZES)
-        for name in ("affine_activations", "rotate", "smooth", "fold", "gptq", "headroom", "float"):
+        for name in ("affine_activations", "fold", "headroom", "float", "float_pixels", *ALGORITHM_KEYS.values()):
             check_choice(name, getattr(self, name), (False, True))
         if type(self.percentile) not in (int, float) or not 50 < self.percentile <= 100:
             raise InputError(f"percentile must be a number above 50 and at most 100, not {brief(self.percentile)}.")
@@ -95,6 +104,8 @@ class Settings:
             return InputPlan("float")
         # Depthwise kernels accumulate in float, so int8 activations would gain nothing.
         if tensor.is_depthwise and self.activations == "dynamic":
+            return InputPlan("float")
+        if self.float_pixels and tensor.role == "conv" and tensor.shape[1] * tensor.groups <= _MAX_STEM_CHANNELS:
             return InputPlan("float")
         affine = self.affine_activations or tensor.after_relu  # a symmetric range would leave half the values unused
         return InputPlan(

@@ -21,7 +21,7 @@ from quantkit.data.samples import fingerprint
 from quantkit.quant import Scheme
 from quantkit.quant.recipe import Recipe, pattern_for, resolve_recipe
 from quantkit.quant.roles import by_stack
-from quantkit.workflows.calibration import default_batches
+from quantkit.workflows.calibration_data import default_batches
 from quantkit.workflows.options import LoadOptions
 from quantkit.workflows.search import MIN_SAMPLES
 from quantkit.workflows.search_candidates import search_recipe, smallest_size
@@ -50,6 +50,7 @@ class LayerDiagnosis:
     activation_sqnr_db: float | None
     weight_outlier: float | None  # the largest magnitude over the RMS, before SmoothQuant and rotation
     input_outlier: float | None
+    measured: bool = True  # whether `error` is from running the model, or is estimated from gradients
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def _recipe_changes(
     if static > 0.3 and recipe.get("activations") == "static":
         why = f"Static activations carry {static:.0%} of the error. Dynamic scales follow each input."
         yield why, {"activations": "dynamic"}
-    if recipe.get("preset") != "accurate":
+    if recipe.get("preset") not in ("accurate", "best"):
         rotates = resolve_recipe("accurate", target=target).defaults.rotate
         algorithms = "SmoothQuant and a Hadamard rotation reduce" if rotates else "SmoothQuant reduces"
         why = f"{algorithms} outliers, and GPTQ compensates for the weights' quantization error."

@@ -21,10 +21,12 @@ from quantkit.algorithms.calibration.cost import (
     sensitivity_cost,
 )
 from quantkit.algorithms.calibration.sample_store import write_batches
+from quantkit.algorithms.calibration.stages import error_metric
 from quantkit.algorithms.folding import recorded_folds, unfolded
 from quantkit.algorithms.matrix import Matrix
 from quantkit.algorithms.search.layer_error import LayerError, WeightOnly, measure_layer_errors, merged_errors
-from quantkit.algorithms.search.sensitivity import Replacements, error_metric, measure_sensitivity
+from quantkit.algorithms.search.ranking import rank_by_sensitivity
+from quantkit.algorithms.search.sensitivity import Replacements, measure_sensitivity
 from quantkit.architectures.base import Architecture
 from quantkit.architectures.build import LoadedModel
 from quantkit.architectures.registry import Factory
@@ -40,6 +42,7 @@ from quantkit.quant.roles import by_stack
 from quantkit.quant.sources import WeightSource
 from quantkit.workflows import calibration
 from quantkit.workflows.advice import LayerDiagnosis, Suggestion, suggestions
+from quantkit.workflows.calibration_data import read_samples
 from quantkit.workflows.cluster import connect_cluster
 from quantkit.workflows.evaluate import environment
 from quantkit.workflows.model_pair import open_pair, with_recorded_data
@@ -105,7 +108,7 @@ def diagnose(
         scratch = atomic.workspace(Path(model).resolve()) if execution.executor else atomic.temporary_folder()
         context = calibration.calibration_context(loaded, stack.enter_context(scratch), execution)
         batch_count = calibration.sensitivity_batches(network)
-        store = calibration.read_samples(loaded, options, context, batch_count, calibration=False)
+        store = read_samples(loaded, options, context, batch_count, calibration=False)
         used = store.select(batch_count)
         tokens = None if options.window or options.min_context else calibration.sensitivity_tokens(network)
         batches = write_batches(used, context.folder / "sensitivity", tokens)
@@ -113,7 +116,12 @@ def diagnose(
         variants, skipped = {name: [source] for name, source in sources.items()}, options.min_context
         layer_errors = merged_errors(measure_layer_errors(network, variants, batches, context), units)
         sensitivity = partial(measure_sensitivity, network, batch_files=batches, context=context, min_context=skipped)
-        *alone, whole = sensitivity([*(units[name] for name in layer_errors), sources]).tolist()
+        ranked = rank_by_sensitivity(network, [units[name] for name in layer_errors], batches, context, skipped)
+        alone, is_measured, whole = (
+            ranked[0].tolist(),
+            dict(zip(layer_errors, ranked[1].tolist(), strict=True)),
+            sensitivity([sources]).item(),
+        )
         errors = dict(zip(layer_errors, alone, strict=True))
         from_weights, whole_from_weights = _weight_fractions(sensitivity, units, layer_errors, errors, whole)
     layers = [
@@ -125,6 +133,7 @@ def diagnose(
             errors[name],
             share,
             from_weights[name],
+            is_measured[name],
         )
         for name, share in zip(errors, _shares(alone), strict=True)
     ]
@@ -207,6 +216,7 @@ def _layer(
     error: float,
     share: float,
     from_weights: float,
+    measured: bool,
 ) -> LayerDiagnosis:
     """`sources` is the layer's one weight, or the same projection of all its experts."""
     first, source = next(iter(sources.items()))
@@ -229,4 +239,5 @@ def _layer(
         activation_sqnr_db=decibels(layer_error.signal, activations) if quantizes_inputs else None,
         weight_outlier=max(each.peak for each in summaries) / rms if rms else None,
         input_outlier=layer_error.outlier,
+        measured=measured,
     )

@@ -193,7 +193,7 @@ def _table(given: object, known: tuple[str, ...], where: str) -> TomlTable:
             raise InputError(f"{where}: has the key {key!r} twice.")
         if key not in known and key in _KEYS:
             raise InputError(f"{where}: {key!r} is a key of the whole job. Move it above the first line in brackets.")
-        if key not in known and key in (*SETTING_KEYS, "exclude", "rules", "target"):
+        if key not in known and key in (*SETTING_KEYS, "own_text", "exclude", "rules", "target"):
             other = " For calibration data, add a [calibrate] table." * (key == "calibration")
             raise InputError(f"{where}: {key!r} is a key of a recipe. Write recipe = {{ {key} = ... }}.{other}")
         table[key] = value

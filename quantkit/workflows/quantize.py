@@ -63,7 +63,7 @@ def quantize(
     if (size := options.pop("group_size", None)) is not None and options.get("block_size") not in (None, size):
         raise InputError("group_size is another name of block_size. Give one.")
     options |= {} if size is None else {"block_size": size}
-    overrides = {key: value for key, value in options.items() if key in SETTING_KEYS}
+    overrides = {key: value for key, value in options.items() if key in (*SETTING_KEYS, "own_text")}
     data_options = {key: value for key, value in options.items() if key not in overrides}
     execution = ExecutionOptions(backend, threads, max_memory, cluster)
     data = _data_options(data_options)
@@ -100,6 +100,10 @@ def quantize(
     checks_sensitivity = bool(traits and traits.outputs and (has_data or not traits.takes_raw_tensors))
     if has_data and not any(needs_data) and not checks_sensitivity:
         warn("This recipe needs no data, so --data is not read. --preset fast and --preset accurate use it.")
+    if overrides.get("own_text") and not any(
+        statistics_for(loaded.tensors[name], each) for name, each in chosen.items()
+    ):
+        warn("This recipe needs no data, so --own-text is not used.")
     # Round-to-nearest tensors are quantized in chunks as they are written. GGUF is the exception, since the writer
     # falls back to f32 for scales that overflow f16.
     outputs = {}
@@ -120,13 +124,14 @@ def quantize(
             folder = stack.enter_context(atomic.workspace(path.resolve()))
             context = calibration.calibration_context(loaded, folder, execution)
             data = data or calibration.DataOptions()
-            calibrated, calibration_notes = calibration.calibrate(loaded, remaining, data, context)
+            calibrated, calibration_notes = calibration.calibrate(loaded, resolved, remaining, data, context)
             outputs, notes = outputs | calibrated, notes | calibration_notes
             if checks_sensitivity:
+                from quantkit.algorithms.calibration.provenance import options_note
                 from quantkit.workflows.sensitive_layers import keep_sensitive_layers_float
 
                 outputs, resolved = keep_sensitive_layers_float(loaded, resolved, outputs, data, context)
-                notes |= calibration.options_note(data, folder.resolve().parent)
+                notes |= options_note(data, folder.resolve().parent)
         writers = execution.executor or Threads(writer_threads)
         if format is None:
             save_quantized(loaded, path, outputs, resolved.to_dict(), notes, writers, force=force)
@@ -208,5 +213,5 @@ def _data_options(given: dict[str, Any]) -> DataOptions | None:
         return None
     from quantkit.data import DATA_KEYS, DataOptions
 
-    check_keys("quantize", given, (*DATA_KEYS, *SETTING_KEYS))
+    check_keys("quantize", given, (*DATA_KEYS, *SETTING_KEYS, "own_text"))
     return DataOptions(**given)

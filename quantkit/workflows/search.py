@@ -21,6 +21,7 @@ from quantkit.algorithms.calibration.cost import (
     report_cost_and_check_disk,
     sensitivity_cost,
 )
+from quantkit.algorithms.calibration.own_text import can_write
 from quantkit.algorithms.calibration.sample_store import SampleStore, StoredSample
 from quantkit.architectures.build import LoadedModel
 from quantkit.architectures.registry import Factory
@@ -40,7 +41,13 @@ from quantkit.evaluation.tasks import TASKS
 from quantkit.execution import Threads
 from quantkit.quant.recipe import Settings
 from quantkit.workflows import calibration
-from quantkit.workflows.calibration import BATCHES_FOR_HESSIANS
+from quantkit.workflows.calibration_data import (
+    BATCHES_FOR_HESSIANS,
+    CalibrationData,
+    own_windows_beside,
+    read_samples,
+    warn_if_too_little_data,
+)
 from quantkit.workflows.cluster import connect_cluster
 from quantkit.workflows.evaluate import environment, metric_names
 from quantkit.workflows.options import ExecutionOptions, LoadOptions
@@ -147,12 +154,15 @@ def search(
         folder = stack.enter_context(atomic.workspace(path.resolve()))
         context = calibration.calibration_context(loaded, folder, execution)
         labelled = options.data is not None and _needs_labels(loaded, on_accuracy, options)
-        store = calibration.read_samples(loaded, options, context, BATCHES_FOR_HESSIANS, calibration=not labelled)
+        store = read_samples(loaded, options, context, BATCHES_FOR_HESSIANS, calibration=not labelled)
         calibration_set, tuning, *held_out = _split(store)
         share = f"A search calibrates on {len(calibration_set)} of the {counted(len(store.samples), store.unit)}. "
         choices = settings_by_tensor(candidates)
-        calibration.warn_if_too_little_data(loaded, choices, store, calibration_set, share)
-        files = sample_store.write_batches(calibration_set, context.folder / "calibration")
+        warn_if_too_little_data(loaded, choices, store, calibration_set, share)
+        writes = can_write(loaded.network)
+        added = own_windows_beside(loaded, calibration_set, base.own_text, options, context) if writes else []
+        data = CalibrationData(store, calibration_set, added, [])
+        files = sample_store.write_batches(data.used, context.folder / "calibration")
         subset = sample_store.take_batches(
             tuning, _SENSITIVITY_FACTOR * calibration.sensitivity_batches(loaded.network)
         )
@@ -163,7 +173,7 @@ def search(
         report_cost_and_check_disk(cost, context)
         for samples in (tuning, *held_out) if on_accuracy else ():
             _check_measurable(on_accuracy, run_trial(loaded, None, samples, context), store)
-        notes = calibration.data_notes(store, calibration_set, context)
+        notes = data.notes(context)
         space = measure_search_space(loaded, base, candidates, files, sensitivity_files, context, notes)
         trials = Trials(space, context, architecture, tuning)
         confirmed, confirmation = _choose(trials, on_accuracy, max_bytes, held_out)

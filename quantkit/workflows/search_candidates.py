@@ -18,7 +18,7 @@ from quantkit.algorithms.folding import unfolded
 from quantkit.algorithms.search import knapsack
 from quantkit.algorithms.search.knapsack import Option
 from quantkit.algorithms.search.layer_error import measure_layer_errors, merged_errors
-from quantkit.algorithms.search.sensitivity import measure_sensitivity
+from quantkit.algorithms.search.ranking import rank_by_sensitivity
 from quantkit.algorithms.sizes import float_bytes, quantized_bytes
 from quantkit.architectures.build import LoadedModel
 from quantkit.checkpoint.origin import adapter_notes
@@ -123,8 +123,11 @@ class SearchSpace:
 
 
 def search_recipe(target: str | None, exclude: str | Iterable[str]) -> Recipe:
-    """The base recipe of a search: `accurate`, with block sizes left for the search to choose."""
-    return replace(resolve_recipe("accurate", None, exclude, target), fit_plain=False)
+    """The base recipe of a search: `accurate`, with block sizes left for the search to choose.
+
+    It is not sequential, since each layer must suit any choice for the layers before it.
+    """
+    return replace(resolve_recipe("accurate", None, exclude, target, sequential=False), fit_plain=False)
 
 
 def list_candidates(loaded: LoadedModel, base: Recipe) -> dict[LayerGroup, list[Candidate]]:
@@ -181,7 +184,7 @@ def measure_search_space(
 ) -> SearchSpace:
     """Quantize every layer with each of its candidates, and estimate the error of each at the model's output.
 
-    That error is measured for a layer's first candidate. For the others, it is scaled by the ratio of the errors at
+    That error is found for a layer's first candidate. For the others, it is scaled by the ratio of the errors at
     the layer's own output.
     """
     network, tensors, stored = loaded.network, loaded.tensors, loaded.checkpoint.tensors
@@ -195,7 +198,7 @@ def measure_search_space(
     units = by_stack(tensors[name] for name in choices)
     layer_errors = merged_errors(measure_layer_errors(network, variants, sensitivity_files, context), units)
     first_variants = [{name: variants[name][0] for name in units[unit]} for unit in layer_errors]
-    measured = measure_sensitivity(network, first_variants, sensitivity_files, context)
+    measured = rank_by_sensitivity(network, first_variants, sensitivity_files, context)[0]
     errors = {name: [0.0] * len(choices[name]) for name in choices}  # a tensor that never runs adds no error
     for (unit, layer_error), error in zip(layer_errors.items(), measured.tolist(), strict=True):
         local = (layer_error.weights + layer_error.activations).tolist()

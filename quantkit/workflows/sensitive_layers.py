@@ -18,7 +18,7 @@ from quantkit.base.words import counted
 from quantkit.checkpoint.writer import OutputTensor
 from quantkit.data import DataOptions
 from quantkit.quant.recipe import Recipe, Rule, pattern_for, pattern_matches
-from quantkit.workflows import calibration
+from quantkit.workflows.calibration_data import read_samples
 
 _MAX_DEPTH = 3  # a head's layers have fewer than this many others between them and an output
 _MAX_HEADS, _MAX_SMALLEST = 24, 12  # to measure; a head costs little, and another layer up to a forward pass
@@ -45,7 +45,7 @@ def keep_sensitive_layers_float(
     if not (candidates := list(dict.fromkeys([*heads[:_MAX_HEADS], *small[:_MAX_SMALLEST]]))):
         return dict(outputs), recipe
     with muting_warnings(), progress.listening(None):
-        store = calibration.read_samples(loaded, options, context, _BATCHES / sample_store.OVERSAMPLING)
+        store = read_samples(loaded, options, context, _BATCHES / sample_store.OVERSAMPLING)
     files = sample_store.write_batches(sample_store.take_batches(store.samples, _BATCHES), context.folder / "heads")
     sources = {name: output.source for name, output in outputs.items()}
     variants = [*({name: sources[name]} for name in candidates), sources]

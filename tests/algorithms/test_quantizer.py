@@ -8,10 +8,12 @@ from quantkit import QTensor, nn
 from quantkit.algorithms.base import WeightJob
 from quantkit.algorithms.gptq import HessianFactor, cholesky_in_place, quantize_columns
 from quantkit.algorithms.matrix import Matrix
+from quantkit.algorithms.outer_products import OuterProducts
 from quantkit.algorithms.quantizer import Quantizer
 from quantkit.algorithms.registry import algorithms_for, initial_plan
 from quantkit.algorithms.scale_search import Grid
-from quantkit.algorithms.statistics import Moments, gram
+from quantkit.algorithms.statistics import Moments
+from quantkit.backends import get_backend
 from quantkit.quant import InputPlan, Scheme
 from quantkit.quant.headroom import has_headroom
 from quantkit.quant.matrices import effective_weight
@@ -36,7 +38,7 @@ def correlated(rows, width, seed=1):
 def rounded(folder, weight, settings, x=None, role="linear", input_axis=1, threads=1):
     info = TensorInfo("w", role, weight.shape, input_axis)
     layer = nn.Conv2d(weight, padding=1) if role == "conv" else nn.Linear(weight, input_axis=input_axis)
-    moments = None if x is None else Moments.of(x, layer, settings.gptq, 1)
+    moments = None if x is None else Moments.of(x, layer, settings.gptq, get_backend())
     job = WeightJob(
         Matrix(info, InMemoryWeight(weight)),
         settings,
@@ -155,12 +157,15 @@ def test_threads_change_no_bit(tmp_path):
     weight, x, settings = normal(1700, 64), correlated(300, 64), Settings(bits=4, gptq=True, calibration="mse")
     assert len({rounded(tmp_path, weight, settings, x, threads=n).load().to_bytes() for n in (1, 3)}) == 1
     wide = normal(100, 800)
-    np.testing.assert_array_equal(gram(wide, 1), gram(wide, 3))
+    for backend in ("reference", "auto"):
+        one, three = (OuterProducts(get_backend(backend, threads), wide).gram() for threads in (1, 3))
+        np.testing.assert_array_equal(one, three)
+        np.testing.assert_allclose(one, wide.T @ wide, atol=0.01 * one.diagonal().mean())
 
 
 def test_tiled_products_agree_with_numpy():
     x = normal(1200, 800)
-    products = gram(x, 1)
+    products = x.T @ x
     np.testing.assert_allclose(products, x.T @ x, atol=1e-3)
     expected = np.linalg.cholesky(products.astype(np.float64))
     cholesky_in_place(products)

@@ -57,7 +57,7 @@ def test_an_input_that_never_woke_stays_dynamic():
 def test_one_loud_row_does_not_become_the_statistics():
     x = np.random.default_rng(0).standard_normal((500, 8), dtype=np.float32)
     x[0, 3] = 1e4
-    assert Moments.of(x, nn.Linear(np.ones((2, 8))), False, 1).mean_squares.max() < 1.5
+    assert Moments.of(x, nn.Linear(np.ones((2, 8))), False, get_backend()).mean_squares.max() < 1.5
 
 
 def test_smoothing_follows_the_fourth_root_and_spares_a_dead_input():

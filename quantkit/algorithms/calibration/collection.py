@@ -1,11 +1,11 @@
-"""Collecting statistics: the float model runs one stage on every batch, whose hidden states wait on disk."""
+"""Collecting statistics: a model runs one stage on every batch, whose hidden states wait on disk."""
 
 from __future__ import annotations
 
-import uuid
+import contextlib
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,16 @@ import numpy as np
 from quantkit import nn
 from quantkit.algorithms.calibration.context import BackendHandle, CalibrationContext
 from quantkit.algorithms.calibration.sample_store import load_inputs
+from quantkit.algorithms.calibration.scratch import load_arrays, remove_scratch, save_arrays, scratch_file
 from quantkit.algorithms.calibration.stages import run_stage, stage_count
-from quantkit.algorithms.statistics import Histogram, Moments, SharedInput
+from quantkit.algorithms.statistics import Drift, Histogram, Moments, SharedInput
 from quantkit.architectures.base import Architecture
-from quantkit.backends import Backend, Tensor, on_host
+from quantkit.backends import Tensor
 from quantkit.base.errors import InputError, brief
 from quantkit.execution import merge_into
 from quantkit.graph.interpreter import State
+from quantkit.graph.observers import observed_residual
+from quantkit.nn.experts import routing_by
 from quantkit.quant import InputPlan
 
 
@@ -30,6 +33,7 @@ class Request:
     squares: frozenset[str] = frozenset()
     hessians: frozenset[str] = frozenset()
     histograms: Mapping[str, set[InputPlan]] = field(default_factory=dict)  # of the input after each plan's transforms
+    saved: frozenset[str] = frozenset()  # the inputs that are kept, for the quantized model's to be compared with
 
 
 @dataclass
@@ -55,6 +59,10 @@ class Collected:
             )
 
 
+class _AllSeen(Exception):
+    """Ends a run whose remaining layers nobody observes."""
+
+
 @dataclass(frozen=True)
 class _StageRun:
     """One stage, to be run on each batch. It may run twice, and on another machine."""
@@ -64,68 +72,104 @@ class _StageRun:
     stage: int
     request: Request
     save_output: bool  # save the stage's output, for the next
+    side: str
+
+    def __call__(self, file: Path) -> Collected:
+        ops, observer = self.backend_handle.open(), _Observer(self, file)
+        batch, state = self.network.prepare(ops, load_inputs(file)), observer.load(self.side)
+        with contextlib.suppress(_AllSeen), nn.observe(observer), routing_by(observer.route):
+            state = run_stage(self.network, self.stage, ops, state, batch)
+        if self.save_output:
+            save_arrays(ops, scratch_file(file, self.stage + 1, self.side), state)
+        if self.request.saved:
+            for (kind, layer), arrays in observer.saved.items():
+                save_arrays(ops, scratch_file(file, self.stage, kind, layer), arrays)
+        return observer.found
 
 
-def _state_file(batch: Path, stage: int) -> Path:
-    """The file with a stage's input: the number of arrays and then each of them, all in NumPy's .npy format."""
-    return batch.with_name(f"{batch.stem}-before-{stage}.state")
+class _Observer:
+    """Collects one batch's statistics. A layer may run several times, and its saved arrays have an entry for each."""
 
+    def __init__(self, work: _StageRun, file: Path) -> None:
+        self.work, self.request, self.file, self.ops = work, work.request, file, work.backend_handle.open()
+        self.found = Collected()
+        self.saved: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+        self._runs: Counter[str] = Counter()
+        self._loaded: dict[tuple[str, str], State] = {}
+        self._unseen = set(self.request.hessians)
 
-def _load_state(ops: Backend, batch: Path, stage: int) -> State:
-    if stage == 0:
-        return ()
-    with _state_file(batch, stage).open("rb") as file:
-        return tuple(_uploaded(ops, np.load(file)) for _ in range(np.load(file)))
+    def load(self, kind: str, layer: str = "") -> State:
+        if (kind, layer) not in self._loaded:
+            self._loaded[kind, layer] = load_arrays(self.ops, scratch_file(self.file, self.work.stage, kind, layer))
+        return self._loaded[kind, layer]
 
+    def _entry(self, kind: str, layer: str, shape: tuple[int, ...]) -> Tensor | None:
+        """What was saved for this run of the layer. None where the data has taken another path through the model."""
+        entries, run = self.load(kind, layer), self._runs[layer] - 1
+        return entries[run] if run < len(entries) and entries[run].shape == shape else None
 
-def _uploaded(ops: Backend, array: np.ndarray) -> Tensor:
-    """An imported graph also hands on values of other types, which stay on the host."""
-    return ops.upload(array) if array.dtype in (np.float32, np.int32) else array
+    def route(self, logits: np.ndarray) -> np.ndarray:
+        """The quantized model routes as the float one did, so that each expert gets the same tokens in both."""
+        self._runs[""] += 1
+        self.saved["routing", ""].append(logits)
+        saved = self._entry("routing", "", logits.shape) if self.work.side == "quantized" else None
+        return logits if saved is None else self.ops.download(saved)
 
+    @np.errstate(all="ignore")
+    def __call__(self, layers: tuple[nn.Weighted, ...], x: Tensor) -> None:
+        shared_input, request, found = tuple(layer.path for layer in layers), self.request, self.found
+        self._runs[first := shared_input[0]] += 1
+        if not request.saved.isdisjoint(shared_input):
+            self.saved["inputs", first].append(x)
+            if residual := observed_residual():
+                self.saved["residuals", first].append(residual[0])
+        if not request.squares.isdisjoint(shared_input):
+            hessians = not request.hessians.isdisjoint(shared_input)
+            weights = self._entry("token-weights", first, (x.size // x.shape[-1],))
+            error = self._error(layers, x) if self.work.side == "quantized" else None
+            moments = Moments.of(x, layers[0], hessians, self.ops, weights, error)
+            merge_into(found.moments, {shared_input: moments})
+            if self.work.side == "quantized" and self._runs[first] == len(self._loaded.pop(("inputs", first))):
+                self._unseen.difference_update(shared_input)
+                if not self._unseen:
+                    raise _AllSeen
+        for plan in {plan for name in shared_input for plan in request.histograms.get(name, ())}:
+            merge_into(found.histograms, {(shared_input, plan): Histogram.of(plan.on_inputs(x))})
 
-def _collect(work: _StageRun, file: Path) -> Collected:
-    ops, request, found = work.backend_handle.open(), work.request, Collected()
-
-    def observer(layers: tuple[nn.Weighted, ...], x: Tensor) -> None:
-        shared_input = tuple(layer.path for layer in layers)
-        with np.errstate(all="ignore"):
-            if not request.squares.isdisjoint(shared_input):
-                hessians = not request.hessians.isdisjoint(shared_input)
-                merge_into(found.moments, {shared_input: Moments.of(x, layers[0], hessians, ops.threads)})
-            for plan in {plan for name in shared_input for plan in request.histograms.get(name, ())}:
-                merge_into(found.histograms, {(shared_input, plan): Histogram.of(plan.on_inputs(x))})
-
-    batch = work.network.prepare(ops, load_inputs(file))
-    with nn.observe(observer):
-        state = run_stage(work.network, work.stage, ops, _load_state(ops, file, work.stage), batch)
-    if work.save_output:
-        _save_state(_state_file(file, work.stage + 1), [on_host(ops, value) for value in state])
-    return found
-
-
-def _save_state(file: Path, state: list[np.ndarray]) -> None:
-    """Write atomically, as a cluster may run the same batch twice while another worker reads the file."""
-    draft = file.with_name(f"{uuid.uuid4().hex}.state")
-    with draft.open("wb") as stream:
-        for array in (np.array(len(state)), *state):
-            np.save(stream, array)
-    draft.replace(file)
+    def _error(self, layers: tuple[nn.Weighted, ...], x: Tensor) -> Drift | None:
+        """The error of the layers before. It is taken at the layer's output where that is less work, or says more."""
+        ops, layer, residual = self.ops, layers[0], observed_residual()
+        if (exact := self._entry("inputs", layer.path, x.shape)) is None:
+            return None
+        error = (exact - x).reshape(-1, x.shape[-1])
+        if layers[1:] or type(layer) is not nn.Linear or layer.gain is not None:
+            return Drift(error, of_outputs=False)
+        if residual is None and 2 * layer.outputs > layer.inputs:
+            return Drift(error, of_outputs=False)
+        error = ops.linear(error, layer.packed(ops)) - (0 if layer.bias is None else ops.upload(layer.bias))
+        if residual and (stream := self._entry("residuals", layer.path, residual[0].shape)) is not None:
+            error += (stream - residual[0]) / residual[1]
+        return Drift(error, of_outputs=True)
 
 
 @dataclass(frozen=True)
 class Collector:
-    """Runs a network's stages, in order, on batches that are stored as files."""
+    """Runs a network's stages, in order, on batches that are stored as files.
+
+    The "quantized" `side` has states of its own, and compares its layers' inputs with those that the float side saved.
+    """
 
     network: Architecture
     batch_files: list[Path]
     context: CalibrationContext
+    side: str = "float"
 
     def collect(self, stage: int, request: Request, save_output: bool = False) -> Collected:
         """Run a stage on every batch. Statistics are merged in batch order, so workers do not change the sums."""
         total = Collected()
         save_output = save_output and stage + 1 < stage_count(self.network)
-        work = _StageRun(self.network, self.context.backend_handle, stage, request, save_output)
-        for part in self.context.executor.map(partial(_collect, work), self.batch_files):
+        work = _StageRun(self.network, self.context.backend_handle, stage, request, save_output, self.side)
+        for part in self.context.executor.map(work, self.batch_files):
             total.merge(part)
             del part  # or it would live on while the next is collected
         total.check_finite()
@@ -134,5 +178,4 @@ class Collector:
     def finish_stage(self, stage: int) -> None:
         """Free what only this stage needed."""
         self.network.release()
-        for batch in self.batch_files:
-            _state_file(batch, stage).unlink(missing_ok=True)
+        remove_scratch(self.batch_files, stage, "float", "quantized", "inputs", "residuals", "routing", "token-weights")

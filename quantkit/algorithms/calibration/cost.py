@@ -23,10 +23,11 @@ from quantkit.algorithms.calibration.context import CalibrationContext
 from quantkit.algorithms.calibration.sample_store import load_inputs
 from quantkit.algorithms.calibration.stages import layers_by_input, stage_count, stage_layers, weighted_layers
 from quantkit.algorithms.quantizer import TILE_ROWS
-from quantkit.algorithms.registry import algorithms_for, statistics_for
+from quantkit.algorithms.registry import algorithms_for, statistics_for, statistics_of
+from quantkit.algorithms.search.ranking import MEASURED
 from quantkit.algorithms.search.sensitivity import MAX_AT_ONCE
 from quantkit.algorithms.sizes import quantized_bytes
-from quantkit.algorithms.statistics import hessian_positions
+from quantkit.algorithms.statistics import hessian_positions, output_block_size
 from quantkit.architectures.base import Architecture
 from quantkit.architectures.build import LoadedModel
 from quantkit.base import progress
@@ -53,6 +54,8 @@ _LOGIT = 300  # to compare it with another
 # For each weight:
 _PACKING, _NEAREST, _HESSIAN_SOLVER = 150, 1700, 4500
 _MSE_FACTOR = 2.3
+_SEQUENTIAL_HESSIANS = 2.3  # the work on each Hessian with its drift, over that on the Hessian alone
+_SEQUENTIAL_PASSES, _BACKWARD_PASSES = 1.3, 4  # each as a multiple of a float forward pass
 
 
 @dataclass(frozen=True)
@@ -184,23 +187,66 @@ def calibration_cost(
     shares = active_shares(network)
     entries = (_hessian_width(layer.source.shape, layer.input_axis) ** 2 * shares.get(layer, 1) for layer in layers)
     work = _HESSIAN * rows * sum(entries)
-    passes = 1 + any(_needs_second_run(*pair) for pair in wanted)
-    peak = max(
-        memory.calibration_bytes(groups, network.head, hessians, context.memory, batch_ratio) for groups in stages
-    )
+    passes = 1.0 + any(_needs_second_run(*pair) for pair in wanted)
+    needs = statistics_of(algorithm for pair in wanted for algorithm in algorithms_for(*pair))
     states = 2 * memory.state_bytes(network, rows)  # before a block and after it
+    if Statistic.PROPAGATED_ERROR in needs:
+        widths = (
+            sum(group[0].source.shape[group[0].input_axis] * shares.get(group[0], 1) for group in groups)
+            for groups in stages
+        )
+        work, passes, states = (
+            _SEQUENTIAL_HESSIANS * work,
+            passes + _SEQUENTIAL_PASSES,
+            3 * states + int(4 * rows * max(widths)),
+        )
+    if Statistic.GRADIENTS & needs:
+        outputs = [
+            (layer.outputs * output_block_size(layer.outputs), shares.get(layer, 1))
+            for groups in stages[1:]
+            for group in groups
+            for layer in group
+            if layer is not network.head
+        ]
+        work += _HESSIAN * rows * sum(size * share for size, share in outputs) + 2 * _head_work(network, rows)
+        passes += _BACKWARD_PASSES
+        states += len(stages) * memory.state_bytes(network, rows) + 4 * sum(size for size, _ in outputs)
     running = _parallel(work + passes * _body_work(network, rows), context.backend.threads)
-    return cost + running + Cost(memory=peak, scratch=states)
+    return cost + running + Cost(memory=calibration_memory(loaded, choices, batch_ratio, context), scratch=states)
+
+
+def calibration_memory(
+    loaded: LoadedModel, choices: Mapping[str, Sequence[Settings]], batch_ratio: float, context: CalibrationContext
+) -> int:
+    """The peak memory of `quantize_weights`. `batch_ratio` is the batches' `relative_batch_size`."""
+    needs = {
+        name: statistics_for(loaded.tensors[name], settings) for name, each in choices.items() for settings in each
+    }
+    hessians, sequential, gradients, outputs = (
+        {name for name, own in needs.items() if own & statistic}
+        for statistic in (Statistic.HESSIAN, Statistic.PROPAGATED_ERROR, Statistic.GRADIENTS, Statistic.OUTPUT_HESSIAN)
+    )
+    network, peaks = loaded.network, []
+    for groups in (layers_by_input(network, stage) for stage in range(stage_count(network))):
+        peaks.append(memory.calibration_bytes(groups, network.head, hessians, context.memory, batch_ratio, sequential))
+        peaks += (
+            [memory.peak_bytes(*memory.gradient_bytes(groups, outputs, batch_ratio), context.memory)]
+            if gradients
+            else []
+        )
+    return max(peaks)
 
 
 def sensitivity_cost(
     network: Architecture, variants: Mapping[str, int], batch_files: Sequence[Path], context: CalibrationContext
 ) -> Cost:
-    """The cost of `measure_layer_errors` on so many variants of each weight, plus `measure_sensitivity` on one."""
+    """The cost of `measure_layer_errors` on so many variants of each weight, plus `rank_by_sensitivity` on one."""
     rows, batch_ratio = count_rows(network, batch_files), memory.relative_batch_size(batch_files)
     together = memory.variants_at_once(network, MAX_AT_ONCE, context.memory, batch_ratio)
     whole = _body_work(network, rows)
-    work = (1 + math.ceil(len(variants) / together)) * whole + len(variants) * _head_work(network, rows)
+    measured = len(variants) if network.given_graph() else min(len(variants), MEASURED)
+    passes = 1 + math.ceil(measured / together) + (_BACKWARD_PASSES + 2) * (measured < len(variants))
+    work = passes * whole + measured * _head_work(network, rows)
     stages = [stage_layers(network, stage) for stage in range(stage_count(network) - 1)]
     shares = active_shares(network)
     active = [_active_weights(layers, shares) for layers in stages]
@@ -208,6 +254,6 @@ def sensitivity_cost(
         for layer in (layer for layer in layers if layer.path in variants):
             later = sum(active[max(stage, 1) :]) if stage or isinstance(layer, nn.Embedding) else 0
             alone = (1 + 2 * variants[layer.path]) * (_FORWARD * rows + _PACKING * len(batch_files)) * _weights([layer])
-            work += _FORWARD * rows * later + alone
+            work += _FORWARD * rows * later * measured / len(variants) + alone
     held, state = memory.sensitivity_bytes(network, batch_ratio)
-    return _parallel(work, context.backend.threads) + Cost(memory=held + min(together, len(variants)) * state)
+    return _parallel(work, context.backend.threads) + Cost(memory=held + min(together, measured) * state)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from quantkit.algorithms.calibration.sample_store import StoredSample, sample_inputs
+from quantkit.algorithms.calibration.filling import distinct
+from quantkit.algorithms.calibration.sample_store import BATCH_TOKENS, StoredSample, batches_filled, sample_inputs
 from quantkit.algorithms.registry import algorithms_for
 from quantkit.base.words import counted
 from quantkit.quant.roles import TensorInfo
@@ -27,9 +28,11 @@ def shortfall(
     if (algorithm := max(used, key=lambda each: each.min_tokens, default=None)) is None:
         return None
     needed = algorithm.min_tokens
-    distinct = {sample.digest: sample for sample in samples}.values()
     arrays = (
-        inputs[first_input] for sample in distinct for inputs in sample_inputs(sample.load()) if first_input in inputs
+        inputs[first_input]
+        for sample in distinct(samples)
+        for inputs in sample_inputs(sample.load())
+        if first_input in inputs
     )
     if first_input == "input_ids":
         unit, ignored, found = "token", "repeated passages", _new_tokens(arrays, needed)
@@ -50,6 +53,19 @@ def shortfall(
         f"Calibration has {counted(found, unit)}, not counting {ignored}, "
         f"and {algorithm.title} needs at least {counted(needed, unit)}."
     )
+
+
+def varied_batches(samples: Sequence[StoredSample], first_input: str) -> float:
+    """How many batches the samples fill, without copies, and for text, without repeated passages."""
+    if first_input != "input_ids":
+        return batches_filled(distinct(samples))
+    arrays = (
+        inputs[first_input]
+        for each in distinct(samples)
+        for inputs in sample_inputs(each.load())
+        if first_input in inputs
+    )
+    return _new_tokens(arrays, 2**31) / BATCH_TOKENS
 
 
 def _new_tokens(sequences: Iterable[np.ndarray], enough: int) -> int:

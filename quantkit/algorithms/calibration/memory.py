@@ -8,7 +8,7 @@ from pathlib import Path
 from quantkit import nn
 from quantkit.algorithms.calibration.sample_store import BATCH_TOKENS, BATCH_VALUES, load_inputs
 from quantkit.algorithms.calibration.stages import layers_by_input, stage_count
-from quantkit.algorithms.statistics import hessian_positions
+from quantkit.algorithms.statistics import hessian_positions, output_block_size
 from quantkit.architectures.base import Architecture
 from quantkit.base.errors import InputError
 from quantkit.base.units import format_size
@@ -19,6 +19,7 @@ from quantkit.execution.machine import resident_memory
 _SPARE_BYTES = 60_000_000  # tiles that are being quantized, and the allocator's overhead
 _IMAGE_GROWTH = 32  # values that a stage holds at once, for each value of its model's input
 _AUDIO_GROWTH = 256
+_BACKWARD_GROWTH = 3  # a backward pass also holds transposed weights, every activation, and its gradient
 _MAX_LIVE_OUTPUTS = 24  # times the widest input. A token meets few of a layer's experts
 _STATE_VALUES = 2048  # between blocks, for each patch or frame: a ViT has fewer, and a ResNet's first blocks more
 
@@ -98,9 +99,14 @@ def _stage_bytes(
     head: nn.Linear | None,
     with_hessians: Collection[str],
     batch_ratio: float,
+    sequential: Collection[str],
 ) -> tuple[int, list[int]]:
-    """The bytes needed to run the stage, and the bytes of each input's Hessian."""
-    needs = [_hessian_bytes(group[0]) * any(layer.path in with_hessians for layer in group) for group in groups]
+    """The bytes needed to run the stage, and the bytes of each input's Hessian, with any drift that goes with it."""
+    needs = [
+        _hessian_bytes(group[0])
+        * sum(any(layer.path in names for layer in group) for names in (with_hessians, sequential))
+        for group in groups
+    ]
     return idle_bytes() + _running_bytes(groups, head, batch_ratio), needs
 
 
@@ -110,9 +116,13 @@ def calibration_bytes(
     with_hessians: Collection[str],
     limit: int | None,
     batch_ratio: float,
+    sequential: Collection[str] = (),
 ) -> int:
     """A stage's peak memory: with all its Hessians where `limit` allows, and at least with the largest."""
-    held, needs = _stage_bytes(groups, head, with_hessians, batch_ratio)
+    return peak_bytes(*_stage_bytes(groups, head, with_hessians, batch_ratio, sequential), limit)
+
+
+def peak_bytes(held: int, needs: list[int], limit: int | None) -> int:
     whole = held + sum(needs)
     return max(held + max(needs, default=0), whole if limit is None else min(whole, limit))
 
@@ -123,9 +133,32 @@ def split_by_hessian_memory(
     with_hessians: Collection[str],
     limit: int | None,
     batch_ratio: float,
+    sequential: Collection[str] = (),
 ) -> list[list[nn.Weighted]]:
     """Split the stage's layers into as few passes over the data as leave room for their Hessians."""
-    held, needs = _stage_bytes(groups, head, with_hessians, batch_ratio)
+    return _split(groups, *_stage_bytes(groups, head, with_hessians, batch_ratio, sequential), limit)
+
+
+def gradient_bytes(
+    groups: Sequence[tuple[nn.Weighted, ...]], with_hessians: Collection[str], batch_ratio: float
+) -> tuple[int, list[int]]:
+    """The bytes needed to backpropagate through a stage, and the bytes of each group's output Hessians."""
+    needs = [
+        sum(2 * 4 * layer.outputs * output_block_size(layer.outputs) for layer in group if layer.path in with_hessians)
+        for group in groups
+    ]
+    return idle_bytes() + _BACKWARD_GROWTH * _running_bytes(groups, None, batch_ratio), needs
+
+
+def split_by_gradient_memory(
+    groups: Sequence[tuple[nn.Weighted, ...]], with_hessians: Collection[str], limit: int | None, batch_ratio: float
+) -> list[list[nn.Weighted]]:
+    return _split(groups, *gradient_bytes(groups, with_hessians, batch_ratio), limit)
+
+
+def _split(
+    groups: Sequence[tuple[nn.Weighted, ...]], held: int, needs: list[int], limit: int | None
+) -> list[list[nn.Weighted]]:
     check_limit("Calibrating", held + max(needs, default=0), limit)
     layers_per_pass: list[list[nn.Weighted]] = [[]]
     filled = 0

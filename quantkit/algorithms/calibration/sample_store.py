@@ -76,6 +76,20 @@ def store_samples(
     return sorted(stored)
 
 
+def store_more(samples: Iterable[Sample], stem: Path, batch_count: float, max_batch: int | None) -> list[StoredSample]:
+    """Write samples to files named after `stem`, until they fill so many batches."""
+    stored = []
+    for index, sample in enumerate(samples if batch_count > 0 else ()):
+        stored.append(_store(sample, stem.with_name(f"{stem.name}-{index}"), max_batch))
+        if (batch_count := batch_count - stored[-1].batch_fraction) <= 0:
+            break
+    return stored
+
+
+def batches_filled(stored: Iterable[StoredSample]) -> float:
+    return sum(sample.batch_fraction for sample in stored)
+
+
 def _store(sample: Sample, file: Path, max_batch: int | None) -> StoredSample:
     file.write_bytes(pickle.dumps(sample))
     arrays = [inputs[name] for inputs in sample_inputs(sample) for name in sorted(inputs)]

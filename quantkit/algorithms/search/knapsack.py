@@ -43,4 +43,20 @@ def best_within(layers: Sequence[Sequence[Option]], size: int) -> list[int]:
     for choices, steps in zip(reversed(taken), reversed(costs), strict=True):
         picks.append(int(choices[cell]))
         cell -= steps[picks[-1]]
-    return picks[::-1]
+    return _with_rest_spent(layers, picks[::-1], size)
+
+
+def _with_rest_spent(layers: Sequence[Sequence[Option]], picks: list[int], size: int) -> list[int]:
+    """Rounding sizes up leaves some bytes over. Each in turn, make the change that gains the most and still fits."""
+    while True:
+        chosen = [options[pick] for options, pick in zip(layers, picks, strict=True)]
+        room = size - sum(option.size for option in chosen)
+        gain, layer, index = max(
+            (own.error - option.error, layer, index)
+            for layer, (own, options) in enumerate(zip(chosen, layers, strict=True))
+            for index, option in enumerate(options)
+            if option.size - own.size <= room
+        )
+        if not gain > 0:
+            return picks
+        picks[layer] = index

@@ -13,11 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit import nn
 from quantkit.algorithms.calibration.context import BackendHandle, CalibrationContext
 from quantkit.algorithms.calibration.memory import relative_batch_size, variants_at_once
 from quantkit.algorithms.calibration.sample_store import load_inputs
-from quantkit.algorithms.calibration.stages import run_stage, stage_count, stage_layers
+from quantkit.algorithms.calibration.stages import error_metric, run_stage, stage_count, stage_layers, with_sources
 from quantkit.architectures.base import Architecture
 from quantkit.backends import Backend, Tensor
 from quantkit.base import progress
@@ -31,27 +30,6 @@ Replacements = Mapping[str, WeightSource]  # the quantized weights of one varian
 MAX_AT_ONCE = 32
 _TILE_LOGITS = 1 << 23
 _NOT_FINITE = "On this data, the float model's output has NaN or infinite values. Fix that first."
-
-# A few rows carry most of a classifier's KL, so on a small sample the change in its logits ranks layers better.
-_MEASURES = {
-    **dict.fromkeys(("causal-lm", "seq2seq-lm", "masked-lm", "speech-ctc", "speech-seq2seq"), "kl"),
-    **dict.fromkeys(("embeddings", "zero-shot-image-classification"), "cosine_distance"),
-}
-
-
-def error_metric(network: Architecture) -> str:
-    return "relative_squared_error" if network.traits.outputs else _MEASURES.get(network.traits.task, "squared_error")
-
-
-def with_sources(network: Architecture, sources: Replacements) -> Architecture:
-    def change(layer: nn.Module) -> nn.Module:
-        return (
-            layer.with_source(sources[layer.path])
-            if isinstance(layer, nn.Weighted) and layer.path in sources
-            else layer
-        )
-
-    return network.replace(change)
 
 
 def measure_sensitivity(

@@ -127,6 +127,12 @@ class GgufExport:
             **source_keys(checkpoint),
         }
         settings = {f"{layout.architecture}.{key}": value for key, value in layout.settings.items()}
+        if (
+            layout.architecture == "llama"
+            and layout.attention.heads * layout.attention.head_dim == layout.settings["embedding_length"]
+        ):
+            # These are then llama.cpp's defaults, and leaving them out makes room for our own keys.
+            del settings["llama.attention.key_length"], settings["llama.attention.value_length"]
         adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
         adders[np.int32] = writer.add_int32
         for key, value in (general | settings | self._keys).items():
