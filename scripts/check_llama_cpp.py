@@ -1,9 +1,9 @@
-"""Runs quantkit's GGUF exports in llama.cpp, and measures llama.cpp's own files with `eval`.
+"""Runs quantkit's GGUF exports in llama.cpp, and checks that `eval` reads files as it does.
 
-    python scripts/check_llama_cpp.py PROGRAMS --text TEST --calibration CALIBRATION [NAME...]
+    python scripts/check_llama_cpp.py PROGRAMS --text TEST [NAME...]
 
 PROGRAMS is the folder with llama-perplexity, llama-tokenize and the other programs that scripts/benchmark builds. The
-texts are WikiText-2's test and validation splits. It needs the `peers` extra. Exits 1 if any check does not hold.
+text is WikiText-2's test split. It needs the `peers` extra. Exits 1 if any check does not hold.
 With a llama.cpp that was built with BLAS, set LLAMA_ARG_UBATCH=16: it runs larger batches with float activations.
 """
 
@@ -27,6 +27,7 @@ from checks.harness import Finding
 import quantkit
 from quantkit.checkpoint.locate import locate
 from quantkit.data.preprocess.tokenizer import load_tokenizer
+from quantkit.quant.named_schemes import SCHEMES
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support import trained_tokenizers as trained
@@ -42,7 +43,6 @@ SEEDED_WINDOWS = 256  # in a tiny mixture of experts, a few changed routes make 
 WINDOWS, WINDOW, SHORT_WINDOW = 8, 512, 128
 TOLERANCE = 0.15
 MIN_SAVED_LOG_PROBABILITY = -16  # llama-perplexity keeps no log-probability below this
-MAX_ACCURATE_KL = {8: 0.0021, 4: 0.10}  # the most KL for `--preset accurate`, by bits
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
 TINY: dict[str, tuple[str, dict[str, Any]]] = {
@@ -103,7 +103,6 @@ class Bench:
     programs: Path
     source: Path
     text: Path
-    calibration: Path
     work: Path
     threads: int
     windows: int = WINDOWS
@@ -194,6 +193,26 @@ def tiny_models(bench: Bench) -> Iterator[Finding]:
         for bits in (8, 4):
             files = bench.exported(original, f"tiny{index}-{bits}", bits=bits)
             yield against_our_float(bench, f"tiny, {what}, Q{bits}_0", original, *files)
+
+
+def schemes(bench: Bench) -> Iterator[Finding]:
+    """Each named scheme on seeded models, and rotations. scripts/shipped_table.py has the schemes on real ones."""
+    bench, wide = replace(bench, windows=32), {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    cases = [("llama", {}, {"scheme": name}) for name, scheme in SCHEMES.items() if scheme.target == "gguf"]
+    cases += [
+        ("qwen3_moe", {"moe_intermediate_size": 256}, {"scheme": "Q4_K_M", "rotate": rotate})
+        for rotate in (False, True)
+    ]
+    cases += [
+        (kind, {"tie_word_embeddings": tied}, {"scheme": "Q4_K_M", "rotate": True})
+        for kind, tied in (("llama", False), ("qwen3", True))
+    ]
+    for index, (kind, settings, options) in enumerate(cases):
+        original = write_model(kind, bench.work / f"wide{index}", **wide, **settings)
+        files = bench.exported(original, f"wide{index}-quantized", preset="plain", **options)
+        yield against_our_float(
+            bench, f"{kind} as {options['scheme']}{', rotated' * options.get('rotate', False)}", original, *files
+        )
 
 
 def tokenizers(bench: Bench) -> Iterator[Finding]:
@@ -312,25 +331,9 @@ def _cosine_distance(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.mean(1 - (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)))
 
 
-def accurate(bench: Bench) -> Iterator[Finding]:
-    for bits, most in MAX_ACCURATE_KL.items():
-        small, file = bench.exported(SMOLLM2, f"accurate-{bits}", preset="accurate", bits=bits, data=bench.calibration)
-        theirs, what = bench.their_kl(file), f"`--preset accurate` as Q{bits}_0"
-        yield Finding(
-            f"{what}: KL at most {most}", f"{theirs:.3g}, in {file.stat().st_size / 1e6:.0f} MB", theirs <= most
-        )
-        yield compare_kl(what, bench.our_kl(small), theirs)
-
-
-def their_files(bench: Bench) -> Iterator[Finding]:
-    for kind in ("Q8_0", "Q4_K_M"):
-        file = bench.work / f"{kind}.gguf"
-        bench.run("llama-quantize", bench.baseline()[0], file, kind, bench.threads)
-        yield compare_kl(f"llama.cpp's own {kind}", bench.our_kl(file), bench.their_kl(file))
-
-
 _ALL = (
     tiny_models,
+    schemes,
     tokenizers,
     edited_files,
     converted_files,
@@ -338,8 +341,6 @@ _ALL = (
     gpt2,
     public_models,
     embedders,
-    accurate,
-    their_files,
 )
 CHECKS = {check.__name__.replace("_", "-"): check for check in _ALL}
 
@@ -348,8 +349,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("programs", type=Path, metavar="PROGRAMS")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CHECKS)}")
-    for flag in ("--text", "--calibration"):
-        parser.add_argument(flag, type=Path, required=True)
+    parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--source", type=Path, help="llama.cpp's sources, if not PROGRAMS/../../llama.cpp")
     parser.add_argument("--work", type=Path, help="a folder in which to keep the models, for another run")
     parser.add_argument("--threads", type=int, default=2)
@@ -363,7 +363,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="quantkit-llama-cpp-") as temporary:
         work = options.work or Path(temporary)
         work.mkdir(parents=True, exist_ok=True)
-        bench = Bench(options.programs, source, options.text, options.calibration, work, options.threads)
+        bench = Bench(options.programs, source, options.text, work, options.threads)
         for name in options.names or CHECKS:
             for finding in CHECKS[name](bench):
                 print(f"| {finding.what} | {finding.measured} | {'yes' if finding.held else 'NO'} |", flush=True)

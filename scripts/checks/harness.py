@@ -79,10 +79,10 @@ def signalled(arguments: list[Any], delay: float, signal: int) -> tuple[int, flo
     return process.returncode, time.perf_counter() - sent, err
 
 
-def seeded_llama(folder: Path, width: int, layers: int, seed: int = 0) -> Path:
+def seeded_llama(folder: Path, width: int, layers: int, seed: int = 0, **settings: Any) -> Path:
     """In bf16, about 24 * width^2 bytes a layer. One pool of random numbers serves all tensors, to write it quickly."""
     heads = width // 64
-    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers} | settings
     plan = plan_model("llama", **sizes, num_attention_heads=heads, num_key_value_heads=max(heads // 2, 1))
     random = np.random.default_rng(seed)
     pool = random.standard_normal(4 * width * width + 2**20, np.float32)

@@ -10,6 +10,7 @@ from quantkit.algorithms.search.knapsack import Option, best_within
 from quantkit.algorithms.smoothquant import smoothing_scales
 from quantkit.algorithms.static_activations import static_plan
 from quantkit.algorithms.statistics import Histogram, Moments
+from quantkit.backends import get_backend
 from quantkit.quant import InputPlan
 from quantkit.quant.settings import CALIBRATIONS, Settings
 

@@ -63,6 +63,7 @@ def test_a_replayed_graph_generates_what_a_full_pass_predicts(kind, rows, tmp_pa
         {"preset": "fast"},
         {"preset": "accurate"},
         {"preset": "accurate", "bits": 4},
+        {"preset": "best", "bits": 4},
         {"granularity": "channel", "activations": "static", "calibration": "percentile"},
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
@@ -73,6 +74,22 @@ def test_calibrating_on_the_gpu_is_as_good_as_on_the_cpu(kind, settings, tmp_pat
     cpu, gpu = (evaluated(model, backend)["metrics"] for model, backend in zip(models, BACKENDS, strict=True))
     name = next(name for name in MEANS if name in cpu)
     assert gpu[name]["value"] == pytest.approx(cpu[name]["value"], rel=0.25)
+
+
+@pytest.mark.parametrize("scheme", ["Q4_K_M", "IQ4_XS", "FP8", "NVFP4"])
+def test_a_named_scheme_is_made_and_measured_as_on_the_cpu(scheme, tmp_path):
+    folder = write_model("llama", tmp_path / "float", hidden_size=256, intermediate_size=256)
+    options = {"scheme": scheme, "preset": "best", "limit": 4}
+    ours, theirs = (quantkit.quantize(folder, tmp_path / name, backend=name, **options) for name in ("cuda", "native"))
+    expected = evaluated(theirs, "native")["metrics"]["kl"]["value"]
+    for model in (ours, theirs):
+        assert evaluated(model, "cuda")["metrics"]["kl"]["value"] == pytest.approx(expected, rel=0.25)
+
+
+def test_diagnose_ranks_layers_as_on_the_cpu(tmp_path):
+    small = quantkit.quantize(write_model("llama", tmp_path / "float", num_hidden_layers=6), tmp_path / "small", bits=4)
+    cpu, gpu = ({each.name: each.error for each in quantkit.diagnose(small, backend=name).layers} for name in BACKENDS)
+    assert np.median([gpu[name] / cpu[name] for name in cpu]) == pytest.approx(1, abs=0.1)
 
 
 def test_a_bf16_float_side_is_asked_for_and_stated(cli, tmp_path):
