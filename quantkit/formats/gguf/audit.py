@@ -117,7 +117,7 @@ class Audit:
             self._check_flag("add_space_prefix", stated, True, ours.add_space_prefix)
         else:
             self._check_merges(stated, ours)
-            self._check_pre_tokenizer(stated, ours.pre_tokenizer)
+            self._check_pre_tokenizer(stated, ours.pre_tokenizer, ours)
         self._check_bos_and_eos(stated, ours)
         return self._warn_of_generation(ours)
 
@@ -215,7 +215,7 @@ class Audit:
                 return
         raise self.mismatch(f"its {_TOKENIZER}scores put the merges in another order, or in none")
 
-    def _check_pre_tokenizer(self, stated: dict[str, Any], ours: PreTokenizer) -> None:
+    def _check_pre_tokenizer(self, stated: dict[str, Any], ours: PreTokenizer, vocabulary: Vocabulary) -> None:
         if (scheme := stated.get("metaspace.prepend_scheme", "never")) != "never":
             raise self.mismatch(f"its {_TOKENIZER}metaspace.prepend_scheme is {brief(scheme)}")
         name, own_name = stated.get("pre") or "default", pre_tokenizer_name(ours)
@@ -224,6 +224,10 @@ class Audit:
             return
         if theirs == PreTokenizer(ours.patterns, ignore_merges=True):
             warn(f"{self.path}: llama.cpp may tokenize a few words differently, as {brief(name)} sets ignore_merges.")
+        elif theirs == ours.with_digits_apart() and not any(
+            token.kind == TokenType.NORMAL and re.search(r"\d.|.\d", token.text) for token in vocabulary.tokens.values()
+        ):  # llama.cpp's converter takes Granite's for such a one
+            warn(f"{self.path}: llama.cpp tokenizes a run of spaces before a digit differently, as {brief(name)} says.")
         elif theirs is None and own_name is None and name != "default":
             warn(f"{self.path}: quantkit cannot check that the pre-tokenizer {brief(name)} is {self.float_name}'s.")
         else:

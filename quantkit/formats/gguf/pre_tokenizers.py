@@ -29,6 +29,9 @@ class PreTokenizer:
     patterns: tuple[str, ...]  # applied in turn, each to the pieces that the last one left
     ignore_merges: bool = False  # a piece that is a whole token is not built up by merges
 
+    def with_digits_apart(self) -> PreTokenizer:
+        return PreTokenizer((_DIGIT, *self.patterns), self.ignore_merges)
+
 
 # Names that llama.cpp runs alike. An export writes the first.
 _NAMES = {
