@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from quantkit.report.notebook import Report
     from quantkit.workflows.batch import BatchReport, batch
     from quantkit.workflows.bench import bench
+    from quantkit.workflows.compare import Comparison, compare
     from quantkit.workflows.diagnose import Diagnosis, diagnose
     from quantkit.workflows.evaluate import evaluate
     from quantkit.workflows.export import export_model
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Diagnosis": "workflows.diagnose",
     "BatchReport": "workflows.batch",
+    "Comparison": "workflows.compare",
     "Model": "workflows.model",
     "QTensor": "quant",
     "Report": "report.notebook",
@@ -37,6 +39,7 @@ _MODULES = {
     "SearchResult": "workflows.search",
     "batch": "workflows.batch",
     "bench": "workflows.bench",
+    "compare": "workflows.compare",
     "diagnose": "workflows.diagnose",
     "evaluate": "workflows.evaluate",
     "export_model": "workflows.export",
@@ -50,6 +53,7 @@ _MODULES = {
 
 __all__ = [
     "BatchReport",
+    "Comparison",
     "Diagnosis",
     "InputError",
     "Model",
@@ -62,6 +66,7 @@ __all__ = [
     "__version__",
     "batch",
     "bench",
+    "compare",
     "diagnose",
     "evaluate",
     "export_model",

@@ -55,19 +55,17 @@ def builds_torch_module(target: Callable[..., object]) -> bool:
     return not variadic and (len(positional) < 2 or (torch is not None and positional[1].name != "weights"))
 
 
-def import_named(target: str) -> Callable[..., Any]:
+def import_named(target: str, flag: str = "--architecture") -> Callable[..., Any]:
     """`module:name`, looked for among the installed modules and then in the current folder; or `file.py:name`."""
     place, _, name = target.rpartition(":")
     file = Path(place).absolute() if place.endswith(".py") else None
     module_name, folder = (file.stem, str(file.parent)) if file else (place, str(Path.cwd()))
     if file and "." in module_name:
-        raise InputError(
-            f"--architecture {target}: Python cannot import a file with another dot in its name. Rename it."
-        )
+        raise InputError(f"{flag} {target}: Python cannot import a file with another dot in its name. Rename it.")
     if not all(part.isidentifier() for part in (name, *(() if file else module_name.split(".")))):
-        raise InputError(f"--architecture takes module:factory, not {brief(target)}.")
+        raise InputError(f"{flag} takes module:factory or file.py:name, not {brief(target)}.")
     if file and not file.is_file():
-        raise InputError(f"--architecture {target}: no such file.")
+        raise InputError(f"{flag} {target}: no such file.")
     sys.path.append(folder)
     importlib.invalidate_caches()
     try:
@@ -75,16 +73,16 @@ def import_named(target: str) -> Callable[..., Any]:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:  # a training script may parse its arguments on import
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
-            errors.import_extra("torch", "torch", f"--architecture {target}")
-        raise errors.user_code_error(error) or InputError(f"--architecture {target}: {error}.") from error
+            errors.import_extra("torch", "torch", f"{flag} {target}")
+        raise errors.user_code_error(error, flag) or InputError(f"{flag} {target}: {error}.") from error
     finally:
         sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(folder))
     found = getattr(module, "__file__", None) or module_name
     if file and Path(found).resolve() != file.resolve():
-        raise InputError(f"--architecture {target}: the name {module_name} is taken by {found}. Rename your file.")
+        raise InputError(f"{flag} {target}: the name {module_name} is taken by {found}. Rename your file.")
     factory: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(factory):
-        raise InputError(f"--architecture {target}: {found} has no function or class {name!r}.")
+        raise InputError(f"{flag} {target}: {found} has no function or class {name!r}.")
     return factory
 
 

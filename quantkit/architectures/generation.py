@@ -118,6 +118,13 @@ def decode(
             return
 
 
+def cache_bytes(network: Architecture, length: int) -> int:
+    """The size of all layers' caches for one sequence."""
+    layers = list(network.modules())
+    values = sum(2 * length * m.spec.kv_heads * m.spec.head_dim for m in layers if isinstance(m, nn.Attention))
+    return 4 * (values + sum(m.spec.state_size for m in layers if isinstance(m, nn.DeltaNet)))
+
+
 def default_new_tokens(traits: Traits, prompt_tokens: int = 1) -> int:
     """How many tokens to generate at most: 128 or as many as fit, and for speech, as many as the decoder holds."""
     room = ((traits.decoding.max_tokens if traits.decoding else traits.max_tokens) or 2**31) - prompt_tokens + 1

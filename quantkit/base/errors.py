@@ -37,8 +37,8 @@ user_folders: set[Path] = set()
 user_packages: set[Path] = set()
 
 
-def user_code_error(error: BaseException) -> InputError | None:
-    """An InputError with the file and line, if the exception passed through the user's --architecture code."""
+def user_code_error(error: BaseException, flag: str = "--architecture") -> InputError | None:
+    """An InputError with the file and line, if the exception passed through the code that `flag` names."""
     if isinstance(error, QuantkitError | MemoryError) or is_full_disk(error):
         return None
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
@@ -50,7 +50,7 @@ def user_code_error(error: BaseException) -> InputError | None:
         return None
     file, line = places[-1]
     what = ": ".join(filter(None, (type(error).__name__, " ".join(text.split()))))
-    return InputError(f"{file}, line {line}: {what} (in your --architecture code)")
+    return InputError(f"{file}, line {line}: {what} (in your {flag} code)")
 
 
 def _is_user_code(file: Path) -> bool:

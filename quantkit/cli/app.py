@@ -19,7 +19,7 @@ from quantkit.cli.help import MainCommand, Subcommand
 from quantkit.version import __version__
 
 # Each is a module here, with a function `command` and an `EPILOG` that ends its help.
-COMMANDS = ("quantize", "eval", "diagnose", "search", "export", "inspect", "run", "bench", "batch", "info")
+COMMANDS = ("quantize", "eval", "diagnose", "search", "compare", "export", "inspect", "run", "bench", "batch", "info")
 EPILOG = """
 Examples:
   quantkit quantize HuggingFaceTB/SmolLM2-135M-Instruct

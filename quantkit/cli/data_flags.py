@@ -1,4 +1,4 @@
-"""The flag groups of the commands that read data: one flag for each field of `DataOptions`."""
+"""The flag groups of the commands that read data: one flag for each field of `DataOptions` and `TaskOptions`."""
 
 from __future__ import annotations
 
@@ -40,3 +40,30 @@ def data_format(
     ] = None,
 ) -> None:
     """Data format, if it is not detected"""
+
+
+def task(
+    template: Annotated[
+        str | None, Option(metavar="TEXT", help='The prompt, with columns in braces: "Q: {question}\\nA:".')
+    ] = None,
+    shots: Annotated[int | None, Option(metavar="N", help="Put N answered examples before each prompt.")] = None,
+    shots_data: Annotated[
+        str | None, Option(metavar="PATH", help="Take the shots from here, and not from the start of --data.")
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Send the prompts through the chat template.")] = False,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int | None, Option(metavar="N", help="The longest answer. By default 256.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End an answer here. May be repeated.")] = None,
+    answer_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="Compare only its last match, in the answer and the reference.")
+    ] = None,
+    query_prefix: Annotated[str | None, Option(metavar="TEXT", help='For retrieval, such as "query: ".')] = None,
+    document_prefix: Annotated[str | None, Option(metavar="TEXT", help='Such as "passage: ".')] = None,
+    candidates: Annotated[
+        int | None, Option(metavar="N", help="A reranker orders BM25's best N documents. By default 20.")
+    ] = None,
+    metric: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="Your own score: a function of outputs and labels.")
+    ] = None,
+) -> None:
+    """Task"""

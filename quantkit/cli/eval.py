@@ -12,20 +12,44 @@ from quantkit.cli import data_flags, flags, terminal
 
 EPILOG = """
 Metrics, by task:
-  causal-lm             kl, kl_p99, top1_agreement, perplexity_ratio, perplexity
-  seq2seq-lm            kl, kl_p99, top1_agreement, perplexity_ratio, perplexity
+  causal-lm             kl, kl_p99, top1_agreement, perplexity_ratio,
+                        perplexity
+  seq2seq-lm            kl, kl_p99, top1_agreement, perplexity_ratio,
+                        perplexity
+  multiple-choice       kl, kl_p99, top1_agreement, accuracy_delta, flips,
+                        accuracy_norm_delta, accuracy_norm_flips, accuracy,
+                        accuracy_norm
+  generation            answer_agreement, shared_prefix, tool_call_match_delta,
+                        tool_call_match_flips, tool_call_valid_delta,
+                        tool_call_valid_flips, exact_match_delta, flips,
+                        f1_delta, f1_flips, chrf_delta, chrf_flips,
+                        tool_call_match, tool_call_valid, exact_match, f1,
+                        chrf, first_divergence
   masked-lm             kl, kl_p99, top1_agreement
-  token-classification  kl, kl_p99, top1_agreement
-  question-answering    kl, kl_p99, top1_agreement, answer_agreement
+  token-classification  kl, kl_p99, top1_agreement, f1_delta, f1_flips,
+                        accuracy_delta, accuracy_flips, f1, accuracy
+  question-answering    kl, kl_p99, top1_agreement, answer_agreement, f1_delta,
+                        f1_flips, exact_match_delta, flips, f1, exact_match
   text-classification   kl, kl_p99, top1_agreement, accuracy_delta, flips,
-                        sqnr_db, spearman_delta, accuracy, spearman
+                        sqnr_db, spearman_delta, f1_delta, f1_flips,
+                        f1_macro_delta, rmse_delta, accuracy, spearman, f1,
+                        f1_macro, rmse
   embeddings            cosine_distance, neighbour_overlap, sqnr_db,
                         spearman_delta, spearman
+  retrieval             cosine_distance, kl, top10_overlap, ndcg_delta,
+                        ndcg_flips, ndcg_float_index_delta,
+                        ndcg_float_index_flips, recall_delta, recall_flips,
+                        recall_float_index_delta, recall_float_index_flips,
+                        ndcg, ndcg_float_index, recall, recall_float_index
   image-classification  kl, kl_p99, top1_agreement, accuracy_delta, flips,
-                        sqnr_db, spearman_delta, accuracy, spearman
+                        sqnr_db, spearman_delta, f1_delta, f1_flips,
+                        f1_macro_delta, rmse_delta, accuracy, spearman, f1,
+                        f1_macro, rmse
   zero-shot-image-classification
                         kl, kl_p99, top1_agreement, accuracy_delta, flips,
-                        sqnr_db, spearman_delta, accuracy, spearman
+                        sqnr_db, spearman_delta, f1_delta, f1_flips,
+                        f1_macro_delta, rmse_delta, accuracy, spearman, f1,
+                        f1_macro, rmse
   speech-ctc            kl, kl_p99, top1_agreement, transcript_agreement,
                         wer_delta, wer
   speech-seq2seq        kl, kl_p99, top1_agreement, transcript_agreement,
@@ -35,7 +59,9 @@ Metrics, by task:
   tensors               relative_error, sqnr_db, cosine_distance,
                         element_agreement
   classification        kl, kl_p99, top1_agreement, accuracy_delta, flips,
-                        sqnr_db, spearman_delta, accuracy, spearman
+                        sqnr_db, spearman_delta, f1_delta, f1_flips,
+                        f1_macro_delta, rmse_delta, accuracy, spearman, f1,
+                        f1_macro, rmse
   any                   size_ratio, bytes, bits_per_weight
 
 A mixture of experts also has routing_change.
@@ -47,6 +73,10 @@ Examples:
 
 
 Cache = Annotated[bool, Option("--cache/--no-cache", help="Cache the float model's outputs between runs.")]
+Requirements = Annotated[
+    list[str] | None,
+    Option(metavar='"kl<=0.005"', help="Exit 1 unless this bound on a metric holds. May be repeated."),
+]
 Reports = Annotated[
     list[str] | None,
     Option(metavar="FILE", help="Write a report: .json, .md, .xml (JUnit) or .html. May be repeated."),
@@ -57,10 +87,7 @@ def _evaluation(
     task: Annotated[
         str | None, Option(metavar="NAME", help="One of the tasks below. By default, the model's own.")
     ] = None,
-    require: Annotated[
-        list[str] | None,
-        Option(metavar='"kl<=0.005"', help="Exit 1 unless this bound on a metric holds. May be repeated."),
-    ] = None,
+    require: Requirements = None,
     baseline: Annotated[
         str | None, Option(metavar="OLD.json", help="Exit 1 if the error has risen since this earlier report.")
     ] = None,
@@ -87,6 +114,7 @@ def _execution(
     _evaluation,
     data_flags.data,
     data_flags.data_format,
+    data_flags.task,
     flags.against,
     flags.loading,
     flags.adapter,

@@ -19,6 +19,9 @@ def _input(
     prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue, classify or embed.")] = None,
     file: Annotated[Path | None, Option("--input", metavar="FILE", help="A text, image, audio or .npz file.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send the text as a message, through the chat template.")] = False,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt. It implies --chat.")] = None,
+    messages: Annotated[str | None, Option(metavar="FILE.json", help="The conversation so far.")] = None,
+    tools: Annotated[str | None, Option(metavar="FILE.json", help="The tools that the model may call.")] = None,
     labels: Annotated[str | None, Option(metavar="NAMES", help="Classes for zero-shot: cat,dog or a file.")] = None,
     against: Annotated[
         str | None,

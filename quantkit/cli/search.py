@@ -28,6 +28,7 @@ def _budget(
     max_size: Annotated[
         str | None, Option(metavar="100MB", help="Find the most accurate model within this size.")
     ] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="The task of `eval` to measure by.")] = None,
 ) -> None:
     """Budget"""
 
@@ -38,6 +39,7 @@ def _budget(
     flags.output,
     data_flags.data,
     data_flags.data_format,
+    data_flags.task,
     flags.loading,
     flags.adapter,
     flags.local_execution,

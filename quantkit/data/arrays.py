@@ -132,7 +132,10 @@ def count_rows(path: Path, traits: Traits, options: DataOptions) -> int:
         return arrays[traits.inputs[0]].shape[0]
 
 
-def read_arrays(path: Path, traits: Traits, options: DataOptions, log: ReadLog) -> Generator[Sample, None, None]:
+def read_arrays(
+    path: Path, traits: Traits, options: DataOptions, log: ReadLog, raw_labels: bool = False
+) -> Generator[Sample, None, None]:
+    """With `raw_labels`, each sample's label is its part of that array, whatever it holds."""
     parse_label, _ = label_parser(traits, options)
     uses_labels = traits.is_classifier or traits.is_speech_recognizer
     with _opened(path, traits, options) as arrays:
@@ -140,7 +143,7 @@ def read_arrays(path: Path, traits: Traits, options: DataOptions, log: ReadLog) 
             log.flags_used.update(("label_column", "labels") if uses_labels else ("label_column",))
             if traits.predicts_each_token and not (traits.is_causal_lm or traits.is_masked_lm):
                 log.warn("its labels are not compared with the model's. They only say which tokens are scored.")
-            elif not (uses_labels or traits.predicts_each_token):
+            elif not (uses_labels or raw_labels or traits.predicts_each_token):
                 hint = " For a classifier's accuracy, give `eval` --task classification." * traits.takes_raw_tensors
                 log.warn(
                     f"its labels are not used: for {traits.task}, only the two models' outputs are compared.{hint}"
@@ -154,7 +157,7 @@ def read_arrays(path: Path, traits: Traits, options: DataOptions, log: ReadLog) 
             inputs = {name: _input(value[kept], where, bool(traits.outputs)) for name, value in row.items()}
             if target is not None:
                 inputs[DECODER_IDS] = _decoder_ids(target, target_mask, where)
-            scored, label = None, None
+            scored, label = None, given if raw_labels else None
             if "input_ids" in inputs and not traits.outputs:
                 _check_tokens(inputs, traits, where)
                 scored = _targets(inputs["input_ids"], given, kept, traits, options)

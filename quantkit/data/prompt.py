@@ -2,32 +2,58 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
+from typing import Any, cast
 
 from quantkit.architectures.traits import Traits
+from quantkit.base.documents import read_json
 from quantkit.base.errors import InputError, warn
+from quantkit.base.paths import user_path
 from quantkit.data.media import modality_for
 from quantkit.data.options import DataOptions
-from quantkit.data.preprocess.chat import ChatTemplate
 from quantkit.data.preprocess.sentences import SentenceEncoder
 from quantkit.data.preprocess.tokenizer import load_tokenizer
+from quantkit.data.readers.conversations import Message, parse_messages, read_tools
 from quantkit.data.readers.text import read_whole
 from quantkit.data.registry import open_samples
 from quantkit.data.samples import Inputs
+from quantkit.data.tasks.prompts import Prompter, turn, with_system
 from quantkit.data.zero_shot import TextInputs
 
 
 def prompt_tokens(folder: Path, text: str, chat: bool = False) -> list[int]:
     """Tokenize a prompt for a causal model. With `chat`, it is a user's message in the model's chat template."""
-    tokenizer = load_tokenizer(folder)
     if chat:
-        messages = [{"role": "user", "content": text}]
-        return tokenizer.encode(ChatTemplate(tokenizer).render(messages, str(folder), reply=True), False)
-    ids, prefix = tokenizer.encode(text, False), tokenizer.prefix
-    ids = ids if ids[: len(prefix)] == prefix else prefix + ids
-    if not ids:
+        return chat_tokens(folder, [turn("user", text)])
+    if not (ids := Prompter(load_tokenizer(folder), chat=False).tokens(text)):
         raise InputError("--prompt is empty, and this model needs at least one token to continue from.")
     return ids
+
+
+def chat_tokens(folder: Path, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
+    prompter = Prompter(load_tokenizer(folder), chat=True)
+    return prompter.tokens(prompter.text(messages, str(folder), tools))
+
+
+def read_conversation(
+    text: str | None, system: str | None, messages: object, tools: object
+) -> tuple[list[Message], list[Any] | None]:
+    """The messages, with `text` as the user's last, and the tools. A file may also be a request in OpenAI's form."""
+
+    def opened(given: object, key: str) -> tuple[dict[str, Any], str]:
+        is_file = isinstance(given, str | os.PathLike)
+        value = read_json(user_path(cast(str, given))) if is_file else given
+        return value if isinstance(value, dict) and key in value else {key: value}, str(given) if is_file else key
+
+    request, where = opened(messages, "messages")
+    turns = [] if messages is None else parse_messages(request["messages"], where)
+    turns = with_system(turns + [turn("user", text or "")] * (text is not None), system)
+    if not turns or turns[-1]["role"] in ("assistant", "system"):
+        raise InputError(f"{where}: does not end with a message to answer. Add one with --prompt.")
+    if tools is not None:
+        request, where = opened(tools, "tools")
+    return turns, read_tools(request.get("tools"), turns, where) or None
 
 
 def single_input(folder: Path, traits: Traits, prompt: str | None, file: Path | None) -> Inputs:

@@ -17,7 +17,9 @@ from quantkit.data.texts import open_causal_text, open_rows, open_sources_and_ta
 from quantkit.data.zero_shot import open_zero_shot
 
 
-def open_samples(folder: Path, traits: Traits, options: DataOptions, *, calibration: bool = False) -> SampleStream:
+def open_samples(
+    folder: Path, traits: Traits, options: DataOptions, *, calibration: bool = False, raw_labels: bool = False
+) -> SampleStream:
     """Open the data that `options` names, as inputs for the model whose tokenizer or preprocessor is in `folder`.
 
     The default is the built-in sample. `calibration` has a separate one, so that no model is evaluated on its
@@ -35,7 +37,7 @@ def open_samples(folder: Path, traits: Traits, options: DataOptions, *, calibrat
     if options.is_arrays:
         path = Path(options.data)
         scoring = {"min_context": options.min_context} if traits.is_causal_lm else {}
-        read = partial(read_arrays, path, traits, options)
+        read = partial(read_arrays, path, traits, options, raw_labels=raw_labels)
         return SampleStream(read, options, "row", count_rows(path, traits, options), scoring)
     if takes_media(traits):
         return open_media(folder, traits, options, split)

@@ -26,6 +26,16 @@ class Sample:
     label: Label = None
     display: str = ""  # the text, or the file's path, for reports
     classes: tuple[str, ...] = ()  # for zero-shot classification, the names of the classes that `label` counts in
+    more: tuple[Inputs, ...] = ()  # further texts that the models run for it, such as a question's other choices
+    shared: int = 0  # how many first tokens those have in common with `inputs`, and run only once
+
+    @property
+    def all_inputs(self) -> list[Inputs]:
+        return [self.inputs, *([self.second] if self.second else []), *self.more]
+
+    @property
+    def key(self) -> int:
+        return fingerprint(*self.all_inputs)
 
 
 class Samples(Protocol):

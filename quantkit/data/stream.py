@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from quantkit.base.errors import InputError, warn
+from quantkit.base.words import plural
 from quantkit.data.options import DataOptions
 from quantkit.data.samples import Sample
 
@@ -124,13 +125,19 @@ class SampleStream:
     def _totals(self, log: ReadLog, units: int) -> list[str]:
         messages = [f"in all, the chat template left out {_format_counts(log.ignored)}."] if log.ignored else []
         if self.options.limit is not None and units < self.options.limit:
-            messages.append(f"--limit asks for {self.options.limit:,} {self.unit}s, and there are only {units:,}.")
+            messages.append(
+                f"--limit asks for {self.options.limit:,} {plural(self.unit)}, and there are only {units:,}."
+            )
         if log.skipped:
             messages.append(f"skipped {_format_counts(log.skipped)}.")
         if unlabelled := log.details.get("unlabelled"):
-            messages.append(f"{unlabelled:,} of {units:,} {self.unit}s have no label, so they are only compared.")
+            messages.append(
+                f"{unlabelled:,} of {units:,} {plural(self.unit)} have no label, so they are only compared."
+            )
         if log.truncated:
-            messages.append(f"cut {log.truncated:,} of {units:,} {self.unit}s to {self.scoring['window']:,} tokens.")
+            messages.append(
+                f"cut {log.truncated:,} of {units:,} {plural(self.unit)} to {self.scoring['window']:,} tokens."
+            )
         return messages
 
 

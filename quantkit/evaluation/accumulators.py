@@ -224,6 +224,9 @@ class Reservoir:
         entries = dict(reversed(self.entries)).items() if self.distinct else self.entries
         self.entries = sorted(entries, key=lambda entry: entry[0])[: self.capacity]
 
-    def values(self) -> np.ndarray:
+    def kept(self) -> list[tuple[int, Any]]:
         self._trim()
-        return np.array([value for _, value in self.entries])
+        return self.entries
+
+    def values(self) -> np.ndarray:
+        return np.array([value for _, value in self.kept()])

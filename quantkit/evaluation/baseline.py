@@ -13,19 +13,23 @@ import numpy as np
 from quantkit.base.documents import read_json_object
 from quantkit.base.errors import InputError, brief, warn
 from quantkit.base.paths import user_path
-from quantkit.base.words import counted
+from quantkit.base.words import counted, plural
+from quantkit.data.tasks.options import flag_of
 from quantkit.evaluation.accumulators import MIN_UNITS
 from quantkit.evaluation.gate import Check
 from quantkit.evaluation.intervals import Estimate, t_quantile
 from quantkit.evaluation.metrics import SIZE_METRICS, Degradation
 from quantkit.evaluation.paired import PairedTest, PairedUnits
 from quantkit.evaluation.result import Report
-from quantkit.evaluation.tasks import known_metrics
+from quantkit.evaluation.tasks import known_metrics, metric_named
 from quantkit.evaluation.weight_error import Schemes
 
 DEFAULT_TOLERANCE = 0.05
 _WEIGHT_MARGIN_DB = 0.5  # weight SQNR has no interval, and varies a little between checkpoints with one recipe
-_OPTIONS = {"window": "--window", "min_context": "--min-context"}
+_OPTIONS = (
+    *("window", "min_context", "shots", "chat", "template", "max_new_tokens", "stop", "answer_pattern"),
+    *("query_prefix", "document_prefix", "candidates"),
+)
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,12 @@ class Baseline:
         if task != self.report.task:
             fault = f"its task is {brief(self.report.task)}, and this run's is {task}"
         elif differing := next((key for key in _OPTIONS if old.get(key) != data.get(key)), None):
-            fault = f"{_OPTIONS[differing]} was {brief(old.get(differing))} there, and is {data.get(differing)} here"
+            fault = (
+                f"{flag_of(differing)} was {brief(old.get(differing))} there, and is {brief(data.get(differing))} here"
+            )
         elif old.get("name") == data.get("name") and old.get("units") != data.get("units"):
             fault = f"it scored {old.get('units')} samples, and this run would score {data.get('units')} (see --limit)"
-        elif old.get("hash") != data.get("hash"):
+        elif old.get("hash") != data.get("hash") or old.get("tags_hash") not in (None, data.get("tags_hash")):
             fault = f"it scored other data, labels or tokens ({brief(old.get('name'))}) than this run would"
         else:
             return
@@ -71,7 +77,7 @@ class Baseline:
     def compare(self, report: Report, tolerance: float | None = None) -> tuple[list[Check], dict[str, Any]]:
         """The checks, and the report's "baseline" entry. The default tolerance applies only to paired comparisons."""
         self.check_comparable(report.task, report.data)
-        if not self.report.metrics.keys() & report.metrics.keys() & _compared_names():
+        if not any(map(_is_compared, self.report.metrics.keys() & report.metrics.keys())):
             raise InputError(f"{self.name}: has none of this run's metrics, so it cannot be a baseline.")
         pairs, unit = PairedUnits.of(self.report.units, report.units), report.data.get("unit", "sample")
         if tolerance is None:
@@ -89,8 +95,8 @@ class Baseline:
             checks = [_interval_check(key, old[key], new[key], tolerance) for key in new if key in old]
             if units:
                 note = (
-                    f"{name} keeps no errors for this run's {unit}s, so only whole intervals are compared, which "
-                    "misses smaller regressions. Write the baseline again with --report for a paired comparison."
+                    f"{name} keeps no errors for this run's {plural(unit)}, so only whole intervals are compared, "
+                    "which misses smaller regressions. Write the baseline again with --report for a paired comparison."
                 )
         if not checks:
             raise InputError(f"{self.name}: no metric can be compared with it on {scope}. Use more data.")
@@ -103,13 +109,15 @@ class Baseline:
         }
 
 
-def _compared_names() -> set[str]:
-    return known_metrics().keys() - SIZE_METRICS.keys()
+def _is_compared(name: str) -> bool:
+    return metric_named(name) is not None and name not in SIZE_METRICS
 
 
 def _degradation(name: str) -> Degradation:
     """`name` is a metric, or its geometric mean, such as `typical_kl`."""
-    return known_metrics()[name.removeprefix("typical_")].degradation
+    metric = metric_named(name.removeprefix("typical_"))
+    assert metric is not None
+    return metric.degradation
 
 
 def _paired_checks(baseline: Report, report: Report, pairs: PairedUnits, tolerance: float) -> tuple[list[Check], str]:
@@ -182,10 +190,10 @@ def _check(name: str, old: float, new: float, threshold: float, could_miss: floa
 
 def _comparable(report: Report) -> dict[str, Estimate]:
     """The metrics to compare with a baseline, with their intervals adjusted for that comparison."""
-    found = {name: estimate for name, estimate in report.metrics.items() if name in _compared_names()}
+    found = {name: estimate for name, estimate in report.metrics.items() if _is_compared(name)}
     if "kl_p99" in found and not found["kl_p99"].reliable:  # its upper bound is then just the largest value seen
         del found["kl_p99"]
-    for name in [name for name in found if known_metrics()[name].skewed]:
+    for name in [name for name, metric in known_metrics().items() if metric.skewed and name in found]:
         # With few units the lower bound is zero, which would hide any regression. Mirror the upper one in log space.
         if (error := found[name]).low is not None and error.high:
             found[name] = replace(error, low=max(error.low, error.value * (error.value / error.high)))
@@ -203,7 +211,7 @@ def _geometric_mean(report: Report) -> dict[str, Estimate]:
     """
     spread, units = report.spread, report.data.get("units", 0)
     counts = np.array(spread.get("counts", ()), float)
-    if units < 2 or not counts.sum() or spread["metric"] not in _compared_names():
+    if units < 2 or not counts.sum() or not _is_compared(spread["metric"]):
         return {}
     edges = np.log10(np.array(spread["edges"], float))
     middles = (edges[:-1] + edges[1:]) / 2

@@ -33,7 +33,7 @@ BatchGroup = list[list[Sample]]  # batches that run together, so that streamed w
 
 def sample_size(sample: Sample) -> int:
     """The number of tokens in a sample, or of values in its first input."""
-    firsts = sum(next(iter(inputs.values())).size for inputs in (sample.inputs, sample.second) if inputs)
+    firsts = sum(next(iter(inputs.values())).size for inputs in sample.all_inputs) - sample.shared * len(sample.more)
     return firsts + (sample.inputs[DECODER_IDS].size if DECODER_IDS in sample.inputs and is_text(sample.inputs) else 0)
 
 
@@ -90,7 +90,7 @@ class Scorer:
         self, group: BatchGroup, advance: Callable[[float], None] = lambda fraction: None
     ) -> list[Accumulators]:
         ops = get_backend(self.backend, self.threads)
-        inputs = [self.task.inputs(samples) for samples in group]
+        inputs = [self.task.requests(samples) for samples in group]
         flat = [batch for batches in inputs for batch in batches]
         clipping = Clipping()
         with nn.observe(clipping) if self.counts_clipping else nullcontext():

@@ -11,9 +11,10 @@ from typing import Any
 
 from quantkit.base.errors import InputError, brief, suggestion, warn
 from quantkit.base.units import parse_size
+from quantkit.base.words import plural
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import CHANCE, Metric
-from quantkit.evaluation.tasks import known_metrics
+from quantkit.evaluation.tasks import metric_named
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _FORM = re.compile(r"([a-z_0-9.]{1,80}?)(?:\.(value|low|high))? ?(<=|>=|<|>) ?([-+.,\w ]{1,40}?) ?(%?)", re.ASCII)
@@ -136,11 +137,11 @@ def _uncertainty(requirement: Requirement, estimate: Estimate, units: int, unit:
     low, high, threshold = estimate.low, estimate.high, requirement.threshold
     if low is None or high is None:
         return "", None
-    unreliable = "" if estimate.reliable else f"the interval is unreliable, as too few {unit}s carry it"
+    unreliable = "" if estimate.reliable else f"the interval is unreliable, as too few {plural(unit)} carry it"
     if requirement.holds(low) == requirement.holds(high):
         if not unreliable or not requirement.holds(estimate.value):
             return "", None
-        return f"{unreliable}; try {_round_up(4 * units):,} {unit}s or more", _round_up(4 * units)
+        return f"{unreliable}; try {_round_up(4 * units):,} {plural(unit)} or more", _round_up(4 * units)
     # An interval's width falls as 1/sqrt(n), and the part that is due to skew falls as 1/n.
     margin, half_widths = abs(threshold - estimate.value), (estimate.value - low, high - estimate.value)
     half_width = half_widths[requirement.holds(estimate.value) == requirement.holds(low)]
@@ -149,7 +150,7 @@ def _uncertainty(requirement: Requirement, estimate: Estimate, units: int, unit:
         needed, advice = None, "and so near the figure that no likely amount of data would decide it"
     else:
         needed = _round_up(max(units * growth, 4 * units if unreliable else units + 1))
-        advice = f"and about {needed:,} {unit}s would decide it"
+        advice = f"and about {needed:,} {plural(unit)} would decide it"
     return "; ".join(filter(None, (unreliable, f"the threshold lies inside the interval, {advice}"))), needed
 
 
@@ -168,8 +169,7 @@ def finite_checks(estimates: Mapping[str, Estimate]) -> list[Check]:
 
 def bound_warnings(requirements: Sequence[Requirement]) -> list[str]:
     """A warning for each requirement that a useless model would meet. A two-sided range is taken as intended."""
-    metrics = known_metrics()
-    known = [(each, metrics[each.bare_metric]) for each in requirements if each.bare_metric in metrics]
+    known = [(each, metric) for each in requirements if (metric := metric_named(each.bare_metric))]
     limited = {each.metric for each, metric in known if _limits_harm(each, metric)}
     checked = [(each, metric) for each, metric in known if _limits_harm(each, metric) or each.metric not in limited]
     return list(dict.fromkeys(filter(None, (_bound_warning(each, metric) for each, metric in checked))))

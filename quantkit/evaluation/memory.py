@@ -124,17 +124,22 @@ class MemoryPlan:
 
 
 def plan_memory(
-    networks: Sequence[Architecture], max_memory: str | int | None, batch_size: int | None, first: Iterable[Sample] = ()
+    networks: Sequence[Architecture],
+    max_memory: str | int | None,
+    batch_size: int | None,
+    first: Iterable[Sample] = (),
+    extra: int = 0,
 ) -> MemoryPlan:
     """Plan to run each network in turn on a group of batches, and then all their heads together.
 
-    `first` is the first batch, which may be larger than the default if the window is long.
+    `first` is the first batch, which may be larger than the default if the window is long. `extra` bytes are
+    held beside the models.
     """
     if (limit := memory_limit(max_memory)) is None:
         return MemoryPlan()
     size = max(_expected_batch_size(networks[0], batch_size, "cpu"), sum(map(sample_size, first)))
     working, (state_width, working_width) = _working_bytes(networks[0], size), _widths(networks[0])
-    held = resident_memory() + _OVERHEAD_BYTES + working
+    held = resident_memory() + _OVERHEAD_BYTES + working + extra
     if (spare := limit - held - _weight_bytes(networks)) >= 0:
         return MemoryPlan(largest_batch=size + spare / (4 * working_width))
     parts = [part for network in networks for _, part in network.children()]
@@ -146,7 +151,7 @@ def plan_memory(
     minimum = held + peak_weights
     if minimum > limit:
         advice = "Raise --max-memory" if max_memory is not None else "Use a larger machine"
-        advice += ", or give a small --batch-size or --window." if minimum - 0.75 * working < limit else "."
+        advice += ", or give a small --batch-size or --window." if minimum - 0.75 * (working + extra) < limit else "."
         raise InputError(
             f"Even one block of layers at a time needs about {format_size(minimum)}, "
             f"and there is {format_size(limit)}. {advice}"

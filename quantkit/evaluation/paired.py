@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
+from quantkit.evaluation.accumulators import MIN_UNITS
 from quantkit.evaluation.intervals import t_quantile
-from quantkit.evaluation.tasks import known_metrics
+from quantkit.evaluation.result import Report
+from quantkit.evaluation.tasks import metric_named
 
 _EPSILON = 1e-12  # added before a logarithm, as an error may be zero
 # A single unit gives no variance estimate. Different kernels can change one prediction's error several times over, so
@@ -60,9 +63,9 @@ class PairedUnits:
 
     def mean(self, name: str) -> PairedTest | None:
         """A paired t-test of the metric, one-sided at 0.5%. None if it has too few per-unit errors."""
-        if name not in self.errors:
+        if name not in self.errors or (metric := metric_named(name)) is None:
             return None
-        degradation, (totals, weights) = known_metrics()[name].degradation, self.errors[name].swapaxes(0, 1)
+        degradation, (totals, weights) = metric.degradation, self.errors[name].swapaxes(0, 1)
         units, weight = totals.shape[1], weights.sum(axis=1, keepdims=True)
         with np.errstate(all="ignore"):
             means = totals.sum(axis=1, keepdims=True) / weight
@@ -77,13 +80,43 @@ class PairedUnits:
         margin = t_quantile(units - 1, 0.995) * math.sqrt(variance * units / (units - 1))
         return PairedTest(before, after, margin + _EPSILON, worse, units)
 
-    def geometric_mean(self, name: str, tolerance: float) -> PairedTest | None:
-        """A paired t-test of the errors' logarithms, one-sided at 2.5%, which is robust to a few large errors."""
+    def geometric_mean(self, name: str, tolerance: float, level: float = 0.975) -> PairedTest | None:
+        """A one-sided paired t-test of the errors' logarithms, which is robust to a few large errors."""
         if name not in self.errors or (units := self.errors[name].shape[2]) < 2:
             return None
         totals, weights = self.errors[name].swapaxes(0, 1)
         with np.errstate(all="ignore"):
             logs = np.log(np.maximum(totals / weights, 0) + _EPSILON)
             before, after = np.exp(logs.mean(axis=1)).tolist()
-            factor = np.exp(t_quantile(units - 1) * np.subtract(*logs).std(ddof=1) / math.sqrt(units))
+            factor = np.exp(t_quantile(units - 1, level) * np.subtract(*logs).std(ddof=1) / math.sqrt(units))
         return PairedTest(before, after, before * (1 + tolerance) * float(factor - 1), int(np.less(*logs).sum()), units)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Which of two models does better in a metric, and whether that is beyond the noise, two-sided at 1%."""
+
+    metric: str
+    better: str
+    worse: str
+    significant: bool
+    units: int  # the distinct units that the test paired
+
+
+def paired_verdicts(reports: Mapping[str, Report]) -> list[Verdict]:
+    """For each two models, and each metric that is a mean over units.
+
+    A few large values would hide any difference in a skewed error such as KL, so its logarithms are tested.
+    """
+    verdicts = []
+    for one, other in combinations(reports, 2):
+        forward, back = (PairedUnits.of(reports[a].units, reports[b].units) for a, b in ((one, other), (other, one)))
+        for name in reports[one].metrics:
+            if not (forward and back and (test := forward.mean(name)) and math.isfinite(test.after - test.before)):
+                continue
+            better, worse, pairs = (one, other, forward) if test.after >= test.before else (other, one, back)
+            is_skewed = (metric := metric_named(name)) and metric.skewed
+            test = (pairs.geometric_mean(name, 0, 0.995) if is_skewed else pairs.mean(name)) or test
+            is_real = test.units >= MIN_UNITS and test.after - test.before > test.margin
+            verdicts.append(Verdict(name, better, worse, is_real, test.units))
+    return verdicts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,6 +19,13 @@ from quantkit.execution.machine import return_free_memory
 from quantkit.graph.interpreter import State
 
 PRECISIONS = ("f32", "bf16")
+_TILE_LOGITS = {"cpu": 2**22, "cuda": 2**28}
+_MIN_TILE_ROWS = 32  # below this, reading the head's weights takes longer than the matmul
+
+
+def tile_count(ops: Backend, rows: int, classes: int) -> int:
+    """In how many parts to compute the logits of so many rows, to bound their memory."""
+    return math.ceil(rows / max(_TILE_LOGITS[ops.device] // classes, _MIN_TILE_ROWS))
 
 
 class Runner(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quantkit.data.samples import Sample, fingerprint
+from quantkit.data.samples import Sample
 
 KEPT_UNITS = 2000
 _DIGITS = 6
@@ -32,7 +32,7 @@ class UnitErrors:
         kept = cls()
         for index, sample in enumerate(samples):
             row = {name: tuple(column[index]) for name, column in columns.items()}
-            kept.merge(cls({fingerprint(sample.inputs, sample.second): (1, row)}))
+            kept.merge(cls({sample.key: (1, row)}))
         return kept
 
     def merge(self, later: UnitErrors) -> None:
@@ -41,6 +41,12 @@ class UnitErrors:
             self.units[key] = (earlier_count + count, first_row)
         if len(self.units) > 1.1 * KEPT_UNITS:
             self.units = self._kept()
+
+    def add(self, name: str, errors: Mapping[int, float]) -> None:
+        """Give the units that are kept their error in one more metric."""
+        for key in errors.keys() & self.units.keys():
+            count, row = self.units[key]
+            self.units[key] = (count, {**row, name: (errors[key], 1)})
 
     def _kept(self) -> dict[int, tuple[int, _Row]]:
         return {key: self.units[key] for key in sorted(self.units)[:KEPT_UNITS]}

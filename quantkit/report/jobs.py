@@ -1,4 +1,4 @@
-"""Formats a batch's results as sentences and table rows. A single evaluation is treated as a batch of one job."""
+"""Formats a batch's results as sentences and table rows. An evaluation or a comparison is treated as a batch too."""
 
 from __future__ import annotations
 
@@ -9,15 +9,22 @@ from quantkit.report.text import Document
 COLUMNS = ("job", "result", "metric", "value", "95% interval", "size", "measured on")
 
 
-def is_batch(document: Document) -> bool:
-    return "jobs" in document
+def kind_of(document: Document) -> str:
+    return "batch" if "jobs" in document else "comparison" if "data_sets" in document else "evaluation"
 
 
 def entries(document: Document) -> list[Document]:
-    if is_batch(document):
+    if kind_of(document) == "batch":
         return list(document["jobs"])
-    name, status = document["model"], int(not document["gate"]["passed"])
-    return [{"name": name, "job": name, "status": status, "error": None, "reused": False, "report": document}]
+    if kind_of(document) == "evaluation":
+        return [_entry(document["model"], document)]
+    pairs = ((each["name"], report) for each in document["data_sets"] for report in each["reports"])
+    return [_entry(f"{report['model']} on {name}", report) for name, report in pairs]
+
+
+def _entry(name: str, report: Document) -> Document:
+    status = int(not report["gate"]["passed"])
+    return {"name": name, "job": name, "status": status, "error": None, "reused": False, "report": report}
 
 
 def outcome(entry: Document) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from quantkit.base.words import visible, visible_line
-from quantkit.report import jobs, text
+from quantkit.report import comparison, jobs, text
 from quantkit.report.text import Document
 
 _MARKS = {"pass": "\u2705", "fail": "\u274c", "error": "\u26a0\ufe0f"}
@@ -96,6 +96,23 @@ def _batch(batch: Document) -> list[str]:
         "\n".join(faults),
         _table(jobs.COLUMNS, rows, left=3),
     ]
+    return _with_details(sections, entries)
+
+
+def _comparison(document: Document) -> list[str]:
+    entries, (titles, rows) = jobs.entries(document), comparison.table(document)
+    faults = [f"- {code(entry['name'])}: {prose(fault)}" for entry in entries for fault in jobs.faults(entry)]
+    sections = [
+        f"### {(_MARKS['fail'] + ' ') * bool(faults)}{code(document['float_model'])}: a comparison",
+        "\n".join(faults),
+        prose(document["summary"]),
+        _table(list(map(code, titles)), [(number, code(name), *rest) for number, name, *rest in rows], left=2),
+        comparison.LEGEND,
+    ]
+    return _with_details(sections, entries)
+
+
+def _with_details(sections: list[str], entries: list[Document]) -> list[str]:
     room = _MAX_CHARACTERS - sum(map(len, sections))
     for entry in sorted((entry for entry in entries if entry["report"]), key=lambda entry: -entry["status"]):
         title = f"<details><summary><code>{_escaped(visible(entry['name']))}</code></summary>"
@@ -107,4 +124,5 @@ def _batch(batch: Document) -> list[str]:
 
 
 def render(document: Document) -> str:
-    return "\n\n".join(filter(None, _batch(document) if jobs.is_batch(document) else _evaluation(document))) + "\n"
+    layout = {"batch": _batch, "comparison": _comparison, "evaluation": _evaluation}[jobs.kind_of(document)]
+    return "\n\n".join(filter(None, layout(document))) + "\n"

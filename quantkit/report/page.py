@@ -7,7 +7,7 @@ import re
 from itertools import groupby
 
 from quantkit.base.words import percent, visible
-from quantkit.report import jobs, plots, text
+from quantkit.report import comparison, jobs, plots, text
 from quantkit.report.text import Document
 from quantkit.version import __version__
 
@@ -53,12 +53,12 @@ def _facts(section: Document) -> list[tuple[str, str]]:
     return [(key, v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for key, v in filled.items()]
 
 
-def _variants(entries: list[Document]) -> list[tuple[str, Document]]:
-    """The reports of one job's variants, each with its label for the plot."""
+def _variants(entries: list[Document], shown: Document) -> list[tuple[str, Document]]:
+    """The reports of one job's variants on the data of `shown`, each with its label for the plot."""
     return [
         (entry["name"].removeprefix(entry["job"])[1:] or text.recipe_name(entry["report"]), entry["report"])
         for entry in entries
-        if entry["report"]
+        if entry["report"] and (entry["report"]["task"], entry["report"]["data"]) == (shown["task"], shown["data"])
     ]
 
 
@@ -75,7 +75,15 @@ def render(document: Document) -> str:
         lstrip_blocks=True,
     )
     helpers = {f.__name__[1:]: f for f in (_tiles, _shaded, _input_text, _differs, _thumbnail, _facts, _variants)}
-    environment.globals |= {"text": text, "plots": plots, "jobs": jobs, "version": __version__, **helpers}
+    environment.globals |= {
+        "text": text,
+        "plots": plots,
+        "jobs": jobs,
+        "comparison": comparison,
+        "percent": percent,
+        "version": __version__,
+        **helpers,
+    }
     groups = [list(group) for _, group in groupby(jobs.entries(document), key=lambda entry: entry["job"])]
-    template = environment.get_template("batch.html" if jobs.is_batch(document) else "evaluation.html")
+    template = environment.get_template(f"{jobs.kind_of(document)}.html")
     return template.render(document=document, groups=groups) + "\n"

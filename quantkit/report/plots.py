@@ -126,6 +126,8 @@ def blocks(report: Document) -> Plot | None:
 
 def sizes(named: Sequence[tuple[str, Document]]) -> Plot | None:
     """Size against the main error, for reports on one model and for their baselines."""
+    if not named:
+        return None
     first = named[0][1]
     metric, float_bytes = text.main_error(first), first["float"]["bytes"]
     runs = [(name, report, "" if report["gate"]["passed"] else "fail") for name, report in named]

@@ -6,7 +6,7 @@ from typing import Any
 
 from quantkit.base.units import format_size
 from quantkit.base.words import counted, percent, visible_line
-from quantkit.evaluation.tasks import known_metrics
+from quantkit.evaluation.tasks import metric_named
 
 Document = dict[str, Any]
 
@@ -14,11 +14,11 @@ _MAX_NAMES = 8
 
 
 def description(name: str) -> str:
-    return metric.description if (metric := known_metrics().get(name)) else ""
+    return metric.description if (metric := metric_named(name)) else ""
 
 
 def higher_is_better(name: str) -> bool:
-    return (metric := known_metrics().get(name)) is not None and metric.direction < 0
+    return (metric := metric_named(name)) is not None and metric.direction < 0
 
 
 def figure(name: str, value: float | None) -> str:
@@ -27,7 +27,7 @@ def figure(name: str, value: float | None) -> str:
         return "n/a"
     if name.endswith("bytes"):
         return format_size(value)
-    metric = known_metrics().get(name.rpartition(".")[2])
+    metric = metric_named(name.rpartition(".")[2])
     if (metric and metric.percent) or name == "clipped_share":
         return f"{value:+.2%}" if name.endswith("_delta") else percent(value, 2)
     if isinstance(value, int):

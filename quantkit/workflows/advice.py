@@ -17,7 +17,6 @@ from quantkit.base.units import format_size
 from quantkit.checkpoint import Checkpoint
 from quantkit.checkpoint.locate import QUANTIZED_STEM
 from quantkit.data import DataOptions, open_samples
-from quantkit.data.samples import fingerprint
 from quantkit.quant import Scheme
 from quantkit.quant.recipe import Recipe, pattern_for, resolve_recipe
 from quantkit.quant.roles import by_stack
@@ -149,7 +148,7 @@ def _can_search(original: LoadedModel, recipe: Recipe, budget: float, options: D
         for sample in islice(
             open_samples(original.folder, original.network.traits, options, calibration=True), _MAX_SAMPLES_READ
         ):
-            distinct.add(fingerprint(sample.inputs, sample.second))
+            distinct.add(sample.key)
             if len(distinct) == MIN_SAMPLES:
                 return True
     except InputError:  # the search would fail in the same way

@@ -19,11 +19,12 @@ from quantkit.algorithms.registry import statistics_for
 from quantkit.architectures.build import LoadedModel
 from quantkit.base import progress
 from quantkit.base.errors import InputError, muting_warnings, warn
-from quantkit.base.words import counted
+from quantkit.base.words import counted, plural
 from quantkit.data import DataOptions, Sample, decoding_within, open_samples
 from quantkit.data.preprocess.tokenizer import has_tokenizer
 from quantkit.data.preprocess.windows import choose_window
 from quantkit.evaluation.own_outputs import with_own_outputs
+from quantkit.evaluation.tasks import Task
 from quantkit.quant.settings import Settings
 
 # How much data is used without --limit, in batches of 1,024 tokens or four images.
@@ -78,10 +79,19 @@ def default_batches(loaded: LoadedModel, chosen: Mapping[str, Settings]) -> int:
 
 
 def read_samples(
-    loaded: LoadedModel, options: DataOptions, context: CalibrationContext, batch_count: float, calibration: bool = True
+    loaded: LoadedModel,
+    options: DataOptions,
+    context: CalibrationContext,
+    batch_count: float,
+    calibration: bool = True,
+    task: Task | None = None,
 ) -> SampleStore:
-    """Read the data into scratch files: enough to fill `batch_count`, or what --limit asks for."""
-    samples = open_samples(loaded.folder, loaded.network.traits, options, calibration=calibration)
+    """Read the data into scratch files: enough to fill `batch_count`, or what --limit asks for.
+
+    With a `task`, the samples are those that it scores.
+    """
+    traits = loaded.network.traits
+    samples = task.samples(options) if task else open_samples(loaded.folder, traits, options, calibration=calibration)
     with decoding_within(context.memory):
         wanted = batch_count if options.limit is None else None
         if wanted and loaded.network.traits.decoding:  # each sample may take a generation, so fewer are drawn from
@@ -92,7 +102,7 @@ def read_samples(
         warn("No --data was given, and the built-in images and sounds are synthetic. Accuracy may suffer on real ones.")
     elif options.data is None:
         progress.note("No --data was given, so the built-in sample is used. Your own data serves better.")
-    return SampleStore(stored, options, _SAMPLE_NAMES.get(loaded.network.traits.task, "row"))
+    return SampleStore(stored, options, (task and task.unit) or _SAMPLE_NAMES.get(traits.task, "row"))
 
 
 def choose_data(
@@ -116,7 +126,7 @@ def choose_data(
     given, held_out = _split_off_held_out(loaded, store, wanted, context)
     if len(given) < len(store.samples):
         progress.note(
-            f"Calibrating on {len(given)} {store.unit}s, sampled from the data's first {len(store.samples):,}. "
+            f"Calibrating on {len(given)} {plural(store.unit)}, sampled from the data's first {len(store.samples):,}. "
             "--limit N takes the first N."
         )
     added: list[StoredSample] = []

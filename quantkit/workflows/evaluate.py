@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from quantkit import nn
+from quantkit.architectures import Architecture
 from quantkit.architectures.imported.runtime import runtime_package
 from quantkit.architectures.registry import Factory
 from quantkit.backends import Backend, get_backend
@@ -23,11 +24,13 @@ from quantkit.base.paths import user_path
 from quantkit.base.words import percent
 from quantkit.checkpoint import sidecars
 from quantkit.data import DataOptions, decoding_within
+from quantkit.data.tasks.options import DEFAULT_TASK, TaskOptions, split_options
 from quantkit.evaluation import gate
 from quantkit.evaluation.baseline import Baseline
 from quantkit.evaluation.comparison import Scorer, batched, compare
+from quantkit.evaluation.custom_metric import CustomMetric, with_custom_metric
 from quantkit.evaluation.drift import block_drift
-from quantkit.evaluation.float_cache import CachedRunner
+from quantkit.evaluation.float_cache import FloatCache
 from quantkit.evaluation.gate import bound_warnings
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.memory import MemoryPlan, memory_limit, plan_memory, required_bytes
@@ -78,10 +81,11 @@ def evaluate(
     """Measure a quantized model's accuracy against its float model, and check `require` and `baseline`.
 
     `task` is by default the model's own. Each file in `report` is written in the format that its extension names.
-    `data`, `limit`, `window` and the other data flags are keywords too.
+    `data`, `limit`, `window` and the other data and task flags are keywords too.
     """
-    options, paths = DataOptions.from_keywords("evaluate", data_options), files.report_paths(report or ())
-    requirements = gate.parse_requirements(() if require is None else require, metric_names())
+    options, chosen = split_options("evaluate", data_options | {"task": task})
+    paths = files.report_paths(report or ())
+    requirements = gate.parse_requirements(() if require is None else require, known_names(chosen))
     tolerance = gate.parse_tolerance(tolerance)
     # The cache's key does not cover the code of a user's own architecture.
     cache = cache and architecture is None
@@ -97,14 +101,15 @@ def evaluate(
     ):
         pair = open_pair(model, against, LoadOptions(revision, config, architecture, adapter), threads, options)
         options = with_recorded_data(pair, options)
-        files.check_not_inputs(paths, [baseline, options.data, options.labels, *_model_files(pair)])
-        if pair.original.architecture or task is not None:  # a named task is refused for a model that cannot be run
-            chosen = task_for(pair.original.network.traits, pair.folder, task)
-            routing = ROUTING_METRICS if has_experts(pair.original.network) else {}
-            gate.check_metrics(requirements, [*metric_names(type(chosen)), *routing])
+        files.check_not_inputs(paths, [baseline, options.data, options.labels, chosen.shots_data, *model_files(pair)])
+        if pair.original.architecture or chosen != DEFAULT_TASK:  # a task is refused for a model that cannot be run
+            scoring = task_for(pair.original.network.traits, pair.folder, chosen)
+            gate.check_metrics(requirements, task_metric_names(scoring, pair.original.network))
+            if previous or scoring.name != scoring.traits.task:  # Such a task is slow, so a bad row shows first.
+                described = scoring.samples(options).describe()
             if previous:
-                previous.check_comparable(chosen.name, chosen.samples(options).describe())
-        result = measure(pair, options, execution, files.has_html(paths), task)
+                previous.check_comparable(scoring.name, described)
+        result = measure(pair, options, execution, files.has_html(paths), chosen)
     result = apply_gate(replace(result, warnings=warnings), requirements, previous, tolerance)
     files.write_reports(result.to_dict(), paths)
     if export:
@@ -137,44 +142,52 @@ def metric_names(*tasks: type[Task]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def known_names(options: TaskOptions, *tasks: type[Task]) -> list[str]:
+    """`metric_names`, and those that `--metric` adds."""
+    return [*metric_names(*tasks), *(metric.names if (metric := CustomMetric.of(options)) else ())]
+
+
+def task_metric_names(task: Task, network: Architecture) -> list[str]:
+    routing = ROUTING_METRICS if task.is_single_pass and has_experts(network) else {}
+    return [*known_names(task.options, type(task)), *routing]
+
+
 def measure(
     pair: ModelPair,
     options: DataOptions,
     execution: ExecutionOptions,
     by_layer: bool = False,
-    task_name: str | None = None,
+    chosen: TaskOptions = DEFAULT_TASK,
+    float_cache: FloatCache | None = None,
 ) -> Report:
-    """Run both models on the data, and report the metrics. `by_layer` adds per-layer errors, which takes longer."""
+    """Run both models on the data, and report the metrics. `by_layer` adds per-layer errors, which takes longer.
+
+    `float_cache` holds the outputs of this float model alone, and takes the place of the usual cache.
+    """
     if pair.original.architecture is None:
         if options.data is not None:
             warn(f"{options.data}: not read, as the model cannot be run.")
         return _weight_error_report(pair)
     original = pair.original.network
-    task = task_for(original.traits, pair.folder, task_name)
+    task = task_for(original.traits, pair.folder, chosen)
     samples = task.samples(options)
     if options.data is None:
         progress.note("No --data was given, so the built-in sample is used. Your own data tells you more.")
     networks = [original, *([pair.quantized_network] if pair.quantized_network else [])]
     ops = get_backend(execution.backend, execution.threads, required_bytes(networks, execution.batch_size, "cuda"))
-    samples = with_own_outputs(
-        samples, original, ops, None if execution.max_memory is None else memory_limit(execution.max_memory)
-    )
-    batches = batched(samples, execution.batch_size, ops.device, original.traits.max_batch)
-    leading, on_cpu = list(islice(batches, _DRIFT_BATCHES)), ops.device == "cpu"
-    plan = plan_memory(networks, execution.max_memory, execution.batch_size, leading[0]) if on_cpu else MemoryPlan()
-    float_runner = at_precision(NetworkRunner(original, plan.streamed), execution.float_precision, ops)
-    quantized_runner = pair.runner or NetworkRunner(networks[-1], plan.streamed)
-    if routed := has_experts(original) and pair.runner is None:
-        float_runner, quantized_runner = RoutingRunner(float_runner), RoutingRunner(quantized_runner)
-    if execution.cache and on_cpu:
-        parts = 2 if routed else len(original.traits.outputs)
-        float_runner = CachedRunner(float_runner, _float_cache_key(pair), parts=parts)
-    local = execution.executor is None or isinstance(execution.executor, Inline)
-    static = any(isinstance(m, nn.Weighted) and m.plan.activations == "static" for m in networks[-1].modules())
-    scorer = Scorer(task, float_runner, quantized_runner, ops if local else ops.name, execution.threads, static, routed)
-    groups = plan.groups(chain(leading, batches))
-    accumulated = compare(scorer, groups, samples.estimated_count(), execution.executor)
-    scores, data = task.summarize(accumulated), samples.describe()
+    if task.is_single_pass:
+        limit = None if execution.max_memory is None else memory_limit(execution.max_memory)
+        samples = with_own_outputs(samples, original, ops, limit)
+    batch_size = task.batch_size if execution.batch_size is None else execution.batch_size
+    batches = batched(chain(samples, task.corpus(options)), batch_size, ops.device, original.traits.max_batch)
+    leading, plan = list(islice(batches, _DRIFT_BATCHES)), MemoryPlan()
+    if ops.device == "cpu":
+        held = task.held_bytes(original, leading[0])
+        plan = plan_memory(networks, execution.max_memory, execution.batch_size, leading[0], held)
+    scorer = _scorer(pair, task, plan, ops, execution, float_cache)
+    accumulated = compare(scorer, plan.groups(chain(leading, batches)), samples.estimated_count(), execution.executor)
+    scores, data = with_custom_metric(task.summarize(accumulated), accumulated, chosen), samples.describe()
+    routed = scorer.counts_routing
 
     sizes, quantized_sizes, size_ratio = _sizes(pair)
     if static_inputs := accumulated["static_inputs"].value:
@@ -222,6 +235,26 @@ def measure(
     )
 
 
+def _scorer(
+    pair: ModelPair, task: Task, plan: MemoryPlan, ops: Backend, execution: ExecutionOptions, cache: FloatCache | None
+) -> Scorer:
+    original = pair.original.network
+    quantized = pair.quantized_network or original
+    float_runner = at_precision(task.runner(NetworkRunner(original, plan.streamed)), execution.float_precision, ops)
+    quantized_runner = task.runner(pair.runner or NetworkRunner(quantized, plan.streamed))
+    if routed := task.is_single_pass and has_experts(original) and pair.runner is None:
+        float_runner, quantized_runner = RoutingRunner(float_runner), RoutingRunner(quantized_runner)
+    if cache or (execution.cache and ops.device == "cpu"):
+        key = "float" if cache else _float_cache_key(pair)
+        float_runner = task.cached(float_runner, f"{key} {routed}", cache or FloatCache(), 2 if routed else None)
+    local = execution.executor is None or isinstance(execution.executor, Inline)
+    static = any(isinstance(m, nn.Weighted) and m.plan.activations == "static" for m in quantized.modules())
+    counts_clipping = static and task.is_single_pass
+    return Scorer(
+        task, float_runner, quantized_runner, ops if local else ops.name, execution.threads, counts_clipping, routed
+    )
+
+
 def environment(ops: Backend | None = None) -> dict[str, Any]:
     run_environment = {"backend": ops.name, "kernels": ops.kernels, "threads": ops.threads} if ops else {}
     versions = {"quantkit": __version__, "numpy": np.__version__, "python": platform.python_version()}
@@ -251,7 +284,7 @@ def _schemes(pair: ModelPair) -> Schemes:
     return weight_schemes(pair.checkpoint.tensors) if pair.checkpoint else {}
 
 
-def _model_files(pair: ModelPair) -> Iterator[Path]:
+def model_files(pair: ModelPair) -> Iterator[Path]:
     for checkpoint in filter(None, (pair.original.checkpoint, pair.checkpoint)):
         for folder in {pair.folder, checkpoint.location.weights.parent}:
             yield from (*checkpoint.files, *(folder / name for name in (LISTING, *sidecars.sidecars(folder))))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,17 +23,18 @@ from quantkit.base.errors import InputError, collecting_warnings
 from quantkit.checkpoint import open_checkpoint, sidecars
 from quantkit.checkpoint.stored import stamp_of
 from quantkit.data import DataOptions, decoding_within, open_samples
+from quantkit.data.tasks.options import DEFAULT_TASK
 from quantkit.evaluation import gate
 from quantkit.evaluation.baseline import Baseline
 from quantkit.evaluation.float_cache import code_digest
 from quantkit.evaluation.memory import memory_limit
-from quantkit.evaluation.tasks import TASKS
+from quantkit.evaluation.tasks import task_for
 from quantkit.execution import resolve_threads
 from quantkit.report import card, files
 from quantkit.report.notebook import Report
 from quantkit.workflows import cards
 from quantkit.workflows.cluster import numerics_fingerprint
-from quantkit.workflows.evaluate import measure, metric_names
+from quantkit.workflows.evaluate import measure, task_metric_names
 from quantkit.workflows.export import check_export_path, export_model
 from quantkit.workflows.jobs import JobRun
 from quantkit.workflows.model_pair import open_pair
@@ -58,6 +60,10 @@ class RunPlan:
     @property
     def model(self) -> Path:
         return self.folder / "model"
+
+    @property
+    def previous(self) -> RunPlan | None:
+        return replace(self, folder=self.folder.with_name(self.run.previous)) if self.run.previous else None
 
     @property
     def export(self) -> Path:
@@ -129,25 +135,37 @@ class Planner:
             run = replace(run, calibrate=run.data)  # to trace it
         elif not (calibrates or loaded.checkpoint.graph):
             run = replace(run, calibrate=DataOptions())  # only the job's other variants calibrate
-        task = loaded.architecture.traits.task if loaded.architecture else "weights"
-        if loaded.architecture:
-            gate.check_metrics(run.require, metric_names(TASKS[task]))
+        task = None
+        if loaded.architecture or run.task != DEFAULT_TASK:
+            task = task_for(loaded.network.traits, loaded.folder, run.task)
+            gate.check_metrics(run.require, task_metric_names(task, loaded.network))
         baseline = None if run.baseline is None else Baseline.read(run.baseline)
-        data = _data_key(loaded, run.data, always=baseline is not None)
+        # Reading the user's data in full validates and hashes it.
+        is_read = run.data.data is not None or baseline is not None or run.task != DEFAULT_TASK
+        data = task.samples(run.data).describe() if task and is_read else {}
         if baseline:
-            baseline.check_comparable(task, data)
-        calibration = _data_key(loaded, run.calibrate, calibration=True)
+            baseline.check_comparable(task.name if task else "weights", data)
+        calibration = _calibration_key(loaded, run.calibrate)
         model_key = _digest(
             code_digest(), numerics_fingerprint(self.backend), content, run.recipe.to_dict(), calibration
         )
         # The built-in data is part of the code, so its description adds nothing.
-        report_key = _digest(model_key, run.name, run.format, data if run.data.data else _options_key(run.data))
+        report_key = _digest(
+            model_key, run.name, run.format, repr(run.task), data if run.data.data else _options_key(run.data)
+        )
         location = loaded.checkpoint.location
         named = location.adapter if location.adapter and run.loading.adapter is None else location
         revision = named.revision or run.loading.revision
         pinned = replace(run, loading=replace(run.loading, revision=revision))
         plan = RunPlan(pinned, self.output / run.slug, model_key, report_key, baseline)
-        inputs = [run.baseline, run.data.data, run.data.labels, run.calibrate.data, *loaded.checkpoint.files]
+        inputs = [
+            run.baseline,
+            run.data.data,
+            run.data.labels,
+            run.task.shots_data,
+            run.calibrate.data,
+            *loaded.checkpoint.files,
+        ]
         inputs += [loaded.folder / name for name in sidecars.sidecars(loaded.folder)]
         files.check_not_inputs([plan.report, *reports], inputs)
         plan.check_folder()
@@ -175,15 +193,18 @@ def _options_key(options: DataOptions) -> dict[str, Any]:
     return vars(options) | {"labels": sidecars.checksum(labels) if isinstance(labels, Path) else labels}
 
 
-def _data_key(
-    loaded: LoadedModel, options: DataOptions, calibration: bool = False, always: bool = False
-) -> dict[str, Any]:
-    """What identifies the data in a cache key. The user's data is read in full, which validates and hashes it."""
+def _calibration_key(loaded: LoadedModel, options: DataOptions) -> dict[str, Any]:
     if loaded.architecture is None:
         return {}
-    if options.data is None and not always:
+    if options.data is None:
         return _options_key(options)
-    return open_samples(loaded.folder, loaded.architecture.traits, options, calibration=calibration).describe()
+    return open_samples(loaded.folder, loaded.architecture.traits, options, calibration=True).describe()
+
+
+def _remove(model: Path) -> None:
+    if model.exists():
+        with atomic.workspace(model) as scratch:  # moved first, so that a kill leaves no partial model
+            model.rename(scratch / "unwanted")
 
 
 @dataclass(frozen=True)
@@ -200,7 +221,7 @@ class JobRunner:
         state = self._reusable_state(plan)
         if state.get("report_key") != plan.report_key or (self.by_layer and not state["by_layer"]):
             return None
-        if plan.export_stamps() != state.get("export", []):
+        if plan.run.task.metric or plan.export_stamps() != state.get("export", []):  # The key has no user's code.
             return None
         if self.keep_models and plan.model_digest() != state["model"]:
             return None
@@ -212,8 +233,9 @@ class JobRunner:
         if state.get("model_key") == plan.model_key and state["model"] == plan.model_digest():
             model_state = {key: state[key] for key in ("model_key", "model", "warnings")}
         else:
-            with collecting_warnings() as warnings:
-                self._quantize(plan)
+            if (warnings := self._copy_previous_model(plan)) is None:
+                with collecting_warnings() as warnings:
+                    self._quantize(plan)
             model_state = {"model_key": plan.model_key, "model": plan.model_digest(), "warnings": warnings}
             plan.save(**model_state)
         execution = replace(self.execution, cache=self.execution.cache and run.loading.architecture is None)
@@ -223,15 +245,15 @@ class JobRunner:
             loading = run.loading if run.format else replace(run.loading, config=None)
             pair = open_pair(plan.export if run.format else plan.model, run.model, loading, execution.threads, run.data)
             report = measure(
-                replace(pair, recipe=pair.recipe or run.recipe.to_dict()), run.data, execution, self.by_layer
+                replace(pair, recipe=pair.recipe or run.recipe.to_dict()), run.data, execution, self.by_layer, run.task
             )
         report = replace(report, model=run.name, warnings=list(dict.fromkeys([*model_state["warnings"], *warnings])))
         if run.format and card.unedited_text(cards.card_path(plan.export)):
             cards.add_figures(plan.export, report.to_dict())
         del pair  # Windows cannot delete a memory-mapped file
         if not self.keep_models:
-            with atomic.workspace(plan.model) as scratch:  # moved first, so that a kill leaves no partial model
-                plan.model.rename(scratch / "unwanted")
+            for each in filter(None, (plan.previous, plan if run.is_last else None)):
+                _remove(each.model)
         plan.save(
             **model_state,
             export=plan.export_stamps(),
@@ -240,6 +262,23 @@ class JobRunner:
             report=report.to_dict(),
         )
         return report
+
+    def _copy_previous_model(self, plan: RunPlan) -> list[str] | None:
+        """Take the model from the variant's run on another data set. Returns its warnings, or None if there is none."""
+        if plan.previous is None or plan.run.loading.architecture:
+            return None
+        state = plan.previous.state()
+        if state.get("model_key") != plan.model_key or state["model"] != plan.previous.model_digest():
+            return None
+        plan.folder.mkdir(exist_ok=True)
+        with atomic.workspace(plan.model) as scratch:
+            shutil.copytree(plan.previous.model, scratch / "copy")
+            if plan.model_digest():
+                _remove(plan.model)
+            if plan.model.exists():  # not a sound model of ours, so `quantize` decides whether to replace it
+                return None
+            (scratch / "copy").rename(plan.model)
+        return list(state["warnings"])
 
     def _reusable_state(self, plan: RunPlan) -> dict[str, Any]:
         """The saved state, except with --force or a user's own architecture, whose code the cache keys do not cover."""

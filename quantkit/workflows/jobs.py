@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -15,26 +16,29 @@ from quantkit.base.documents import read_toml
 from quantkit.base.errors import InputError, brief, check_choice, check_keys, suggestion
 from quantkit.base.paths import user_path
 from quantkit.data import DATA_KEYS, DataOptions
+from quantkit.data.tasks.options import DEFAULT_TASK, TASK_KEYS, TaskOptions
 from quantkit.evaluation.gate import Requirement, parse_requirements, parse_tolerance
 from quantkit.quant import Scheme
 from quantkit.quant.presets import PRESETS, TARGETS
 from quantkit.quant.recipe import Recipe, resolve_recipe
 from quantkit.quant.settings import SETTING_KEYS
-from quantkit.workflows.evaluate import metric_names
+from quantkit.workflows.evaluate import known_names
 from quantkit.workflows.options import LoadOptions
 
 TomlTable = dict[str, Any]
+Options = TypeVar("Options")
 
 _VARIANT_KEYS = ("name", "preset", "scheme", "format", "recipe", "require", "baseline", "tolerance")
 _MODEL_KEYS = ("model", "revision", "config", "architecture", "adapter")
-_KEYS = (*_MODEL_KEYS, *_VARIANT_KEYS, *DATA_KEYS, "presets", "variants", "calibrate")
-_COUNT_KEYS = ("limit", "window", "min_context")
+_KEYS = (*_MODEL_KEYS, *_VARIANT_KEYS, *DATA_KEYS, *TASK_KEYS, "presets", "variants", "calibrate")
+_DATA_SET_KEYS = ("name", *DATA_KEYS, *TASK_KEYS, "require", "baseline", "tolerance")
+_COUNT_KEYS = ("limit", "window", "min_context", "shots", "max_new_tokens", "candidates")
 _MAX_ERRORS_SHOWN = 10
 
 
 @dataclass(frozen=True)
 class JobRun:
-    """One variant of one job. Its paths are absolute, and a model or config that is a string is a hub id."""
+    """One variant of a job, on one data set. Paths are absolute, and a model or config that is a string is a hub id."""
 
     name: str
     job: str
@@ -48,6 +52,9 @@ class JobRun:
     baseline: Path | None
     tolerance: float | None = None
     format: str | None = None  # the model is exported in it, and the export is measured
+    task: TaskOptions = DEFAULT_TASK
+    previous: str | None = None  # the folder's name for the same variant on the data set before, which has its model
+    is_last: bool = True  # of the variant's runs
 
     @property
     def slug(self) -> str:
@@ -116,12 +123,12 @@ def _runs(file: Path, recipes: set[Path]) -> Iterator[JobRun]:
         "loading": LoadOptions(
             _text(job, "revision"),
             _path_or_hub_id(folder, job, "config"),
-            _architecture(folder, job),
+            _code(folder, job, "architecture"),
             _path_or_hub_id(folder, job, "adapter"),
         ),
         "calibrate": _data_options(folder, _table(job.get("calibrate", {}), DATA_KEYS, "[calibrate]")),
-        "data": _data_options(folder, job),
     }
+    data_sets = _data_sets(job)
     for variant in _variants(job):
         chosen = {key: job[key] for key in _VARIANT_KEYS if key in job and key not in ("name", "require")} | variant
         given, preset = chosen.get("recipe"), _text(chosen, "preset")
@@ -132,21 +139,51 @@ def _runs(file: Path, recipes: set[Path]) -> Iterator[JobRun]:
             check_choice("format", format, TARGETS)
         recipe = resolve_recipe(preset and preset.lower(), source, target=format, scheme=_text(chosen, "scheme"))
         label = _text(variant, "name") or _label(recipe, source if "recipe" in variant else None)
-        required = [parse_requirements(part.get("require", ()), metric_names()) for part in (job, variant)]
-        yield JobRun(
-            name=f"{name}-{label}" if "variants" in job or "presets" in job else name,
-            recipe=recipe,
-            require=(*required[0], *required[1]),
-            baseline=_path(folder, chosen, "baseline"),
-            tolerance=parse_tolerance(chosen.get("tolerance")),
-            format=format,
-            **shared,
+        stem, previous = f"{name}-{label}" if "variants" in job or "presets" in job else name, None
+        for number, (suffix, data_set) in enumerate(data_sets.items(), 1):
+            own = chosen | data_set | variant
+            task = _task_options(folder, job | data_set)
+            required = (
+                parse_requirements(part.get("require", ()), known_names(task)) for part in (job, variant, data_set)
+            )
+            run = JobRun(
+                name=stem + suffix,
+                recipe=recipe,
+                data=_data_options(folder, job | data_set),
+                require=tuple(chain.from_iterable(required)),
+                baseline=_path(folder, own, "baseline"),
+                tolerance=parse_tolerance(own.get("tolerance")),
+                format=format,
+                task=task,
+                previous=previous,
+                is_last=number == len(data_sets),
+                **shared,
+            )
+            previous = run.slug
+            yield run
+
+
+def _data_sets(job: TomlTable) -> dict[str, TomlTable]:
+    """The keys of each data set, by what it adds to a run's name. `data` is a path, or a list of paths or tables."""
+    if not isinstance(listed := job.get("data"), list):
+        return {"": {}}
+    found: dict[str, TomlTable] = {}
+    for number, item in enumerate(listed, 1):
+        table = _table({"data": item} if isinstance(item, str) else item, _DATA_SET_KEYS, f"data set {number}")
+        table = {"data": None} | table
+        name = _text(table, "name") or Path((_text(table, "data") or "built-in").replace("\\", "/")).stem
+        if found.setdefault(f"-{name}", table) is not table:
+            raise InputError(f"has two data sets named {brief(name)}. Give each a [[data]] table with a `name`.")
+    if not found or ("baseline" in job and len(found) > 1):
+        raise InputError(
+            "a list of data sets needs at least one, and a baseline goes in the [[data]] table that it is for."
         )
+    return found
 
 
-def _architecture(folder: Path, job: TomlTable) -> str | None:
-    """With the path of its file if that is beside the job. Otherwise it is looked for as the flag's is."""
-    given = _text(job, "architecture")
+def _code(folder: Path, job: TomlTable, key: str) -> str | None:
+    """A user's function, with the path of its file if that is beside the job. Otherwise as the flag takes it."""
+    given = _text(job, key)
     place, _, name = (given or "").rpartition(":")
     return f"{folder / place}:{name}" if place.endswith(".py") and os.path.isfile(folder / place) else given  # noqa: PTH113
 
@@ -229,14 +266,23 @@ def _path_or_hub_id(folder: Path, table: TomlTable, key: str) -> str | Path | No
 
 
 def _data_options(folder: Path, table: TomlTable) -> DataOptions:
-    options = {key: table[key] for key in DATA_KEYS if key in table}
+    return _options(
+        DataOptions, DATA_KEYS, table | {"data": _path(folder, table, "data"), "labels": _labels(folder, table)}
+    )
+
+
+def _task_options(folder: Path, table: TomlTable) -> TaskOptions:
+    paths = {"shots_data": _path(folder, table, "shots_data"), "metric": _code(folder, table, "metric")}
+    return _options(TaskOptions, TASK_KEYS, table | paths)
+
+
+def _options(kind: Callable[..., Options], keys: Iterable[str], table: TomlTable) -> Options:
+    options = {key: table[key] for key in keys if key in table}
     for key in _COUNT_KEYS:
         if whole := re.fullmatch(r"\s*([0-9]{1,18})(\.0)?\s*", str(options.get(key))):
             options[key] = int(whole[1])
-    options["data"] = _path(folder, table, "data")
-    options["labels"] = _labels(folder, table)
     try:
-        return DataOptions(**options)
+        return kind(**options)
     except InputError as error:  # its message names the flag, and a job has a key
         raise InputError(re.sub(r"^--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))) from None
 

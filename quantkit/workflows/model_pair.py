@@ -43,7 +43,7 @@ class ModelPair:
 
 def open_pair(
     model: str | Path | None,
-    against: str | Path | None = None,
+    against: str | Path | Location | None = None,
     loading: LoadOptions = DEFAULT_LOADING,
     threads: int | None = None,
     data: DataOptions | None = None,

@@ -29,15 +29,16 @@ from quantkit.backends import Backend
 from quantkit.base import atomic, progress
 from quantkit.base.errors import InputError, brief, collecting_warnings, warn
 from quantkit.base.units import format_size, parse_size
-from quantkit.base.words import counted
+from quantkit.base.words import counted, plural
 from quantkit.checkpoint import open_checkpoint
 from quantkit.data import DataOptions
+from quantkit.data.tasks.options import DEFAULT_TASK, split_options
 from quantkit.evaluation import gate
 from quantkit.evaluation.gate import Check, Requirement
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.memory import required_bytes
 from quantkit.evaluation.result import SCHEMA_VERSION, json_ready
-from quantkit.evaluation.tasks import TASKS
+from quantkit.evaluation.tasks import TASKS, Task, task_for
 from quantkit.execution import Threads
 from quantkit.quant.recipe import Settings
 from quantkit.workflows import calibration
@@ -49,7 +50,7 @@ from quantkit.workflows.calibration_data import (
     warn_if_too_little_data,
 )
 from quantkit.workflows.cluster import connect_cluster
-from quantkit.workflows.evaluate import environment, metric_names
+from quantkit.workflows.evaluate import environment, known_names
 from quantkit.workflows.options import ExecutionOptions, LoadOptions
 from quantkit.workflows.outputs import choose_output, is_single_file, save_quantized
 from quantkit.workflows.quantize import MAX_WRITER_THREADS, tracing_notes
@@ -126,12 +127,13 @@ def search(
 ) -> SearchResult:
     """Find the best mixed-precision recipe within a budget, and write the model and its recipe.
 
-    If the budget cannot be met, the result's `passed` is false. `data` and the other data flags are keywords too.
+    If the budget cannot be met, the result's `passed` is false. `data` and the other data and task flags
+    are keywords too.
     """
-    options = DataOptions.from_keywords("search", data_options)
+    options, chosen = split_options("search", data_options)
     execution = ExecutionOptions(backend, threads, max_memory, cluster)
     texts = [require] if isinstance(require, str) else list(require)
-    gate.parse_requirements(texts, metric_names(*TASKS.values()))
+    gate.parse_requirements(texts, known_names(chosen, *TASKS.values()))
     if max_size is not None:
         texts.append(f"bytes<={parse_size(max_size)}")
     if not texts:
@@ -145,7 +147,8 @@ def search(
         recipe_file = path.with_suffix(".toml") if is_single_file(path) else path / RECIPE_FILE
         if is_single_file(path):
             atomic.check_output(recipe_file, [], force, _is_search_recipe)
-        requirements = gate.parse_requirements(texts, metric_names(TASKS[loaded.network.traits.task]))
+        task = task_for(loaded.network.traits, loaded.folder, chosen)
+        requirements = gate.parse_requirements(texts, known_names(chosen, type(task)))
         on_size = [item for item in requirements if item.metric.removeprefix("quantized.") in _SIZE_METRICS]
         on_accuracy = [item for item in requirements if item not in on_size]
         max_bytes, candidates = _largest_allowed(loaded, on_size), list_candidates(loaded, base)
@@ -153,14 +156,16 @@ def search(
         execution = stack.enter_context(connect_cluster(execution))
         folder = stack.enter_context(atomic.workspace(path.resolve()))
         context = calibration.calibration_context(loaded, folder, execution)
-        labelled = options.data is not None and _needs_labels(loaded, on_accuracy, options)
-        store = read_samples(loaded, options, context, BATCHES_FOR_HESSIANS, calibration=not labelled)
+        labelled = chosen != DEFAULT_TASK or (options.data is not None and _needs_labels(task, on_accuracy, options))
+        store = read_samples(loaded, options, context, BATCHES_FOR_HESSIANS, task=task if labelled else None)
         calibration_set, tuning, *held_out = _split(store)
+        corpus = sample_store.store_more(task.corpus(options), folder / "corpus", math.inf, task.traits.max_batch)
         share = f"A search calibrates on {len(calibration_set)} of the {counted(len(store.samples), store.unit)}. "
         choices = settings_by_tensor(candidates)
-        warn_if_too_little_data(loaded, choices, store, calibration_set, share)
+        documents = sample_store.take_batches(sorted(corpus), BATCHES_FOR_HESSIANS)
+        warn_if_too_little_data(loaded, choices, store, [*calibration_set, *documents], share)
         writes = can_write(loaded.network)
-        added = own_windows_beside(loaded, calibration_set, base.own_text, options, context) if writes else []
+        added = own_windows_beside(loaded, calibration_set, base.own_text, options, context) if writes else documents
         data = CalibrationData(store, calibration_set, added, [])
         files = sample_store.write_batches(data.used, context.folder / "calibration")
         subset = sample_store.take_batches(
@@ -168,14 +173,16 @@ def search(
         )
         tokens = calibration.sensitivity_tokens(loaded.network)
         sensitivity_files = sample_store.write_batches(subset, context.folder / "sensitivity", tokens)
-        cost = _cost(loaded, choices, files, sensitivity_files, tuning, bool(on_accuracy), max_bytes, context)
+        cost = _cost(
+            loaded, choices, files, sensitivity_files, [*corpus, *tuning], bool(on_accuracy), max_bytes, context
+        )
         memory.check_limit("Calibrating", cost.memory, context.memory)
         report_cost_and_check_disk(cost, context)
         for samples in (tuning, *held_out) if on_accuracy else ():
-            _check_measurable(on_accuracy, run_trial(loaded, None, samples, context), store)
+            _check_measurable(on_accuracy, run_trial(loaded, None, samples, context, task, corpus), store)
         notes = data.notes(context)
         space = measure_search_space(loaded, base, candidates, files, sensitivity_files, context, notes)
-        trials = Trials(space, context, architecture, tuning)
+        trials = Trials(space, context, architecture, tuning, task, corpus)
         confirmed, confirmation = _choose(trials, on_accuracy, max_bytes, held_out)
         frontier = _frontier(trials, confirmed.assignment)
 
@@ -224,10 +231,10 @@ def _largest_allowed(loaded: LoadedModel, requirements: Sequence[Requirement]) -
     return min((item.threshold / per_byte[item.metric].value for item in requirements), default=math.inf)
 
 
-def _needs_labels(loaded: LoadedModel, requirements: Sequence[Requirement], options: DataOptions) -> bool:
+def _needs_labels(task: Task, requirements: Sequence[Requirement], options: DataOptions) -> bool:
     """Whether the requirements or the flags ask for labels. If not, the data's labels are not read or checked."""
-    names = {item.metric.rpartition(".")[2].removesuffix("_delta") for item in requirements}
-    scored = not names.isdisjoint(("flips", *TASKS[loaded.network.traits.task].figures))
+    names = {item.metric.rpartition(".")[2].removesuffix("_delta").removesuffix("_flips") for item in requirements}
+    scored = not names.isdisjoint(("flips", *task.figures))
     return scored or options.label_column is not None or options.labels is not None
 
 
@@ -282,13 +289,13 @@ def _split(store: SampleStore) -> list[list[StoredSample]]:
     sizes = _SPLIT_BATCHES.get(store.unit, _DEFAULT_SPLIT_BATCHES)
     if len(rest) < len(sizes):
         raise InputError(
-            f"A search needs at least {len(sizes)} different {store.unit}s, to calibrate, tune and confirm apart, and "
-            f"there are {len(rest)}. Give more --data, a larger --limit or a smaller --window."
+            f"A search needs at least {len(sizes)} different {plural(store.unit)}, to calibrate, tune and confirm "
+            f"apart, and there are {len(rest)}. Give more --data, a larger --limit or a smaller --window."
         )
     scale = sum(sample.batch_fraction for sample in rest) / sum(sizes)
     if scale < _MIN_SPLIT_FRACTION:
         warn(
-            f"{len(rest)} {store.unit}s are few to calibrate, tune and confirm on. "
+            f"{len(rest)} {plural(store.unit)} are few to calibrate, tune and confirm on. "
             f"--data with {math.ceil(len(rest) * _MIN_SPLIT_FRACTION / scale):,} or more gives a surer result."
         )
     parts = []

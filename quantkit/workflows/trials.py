@@ -16,12 +16,13 @@ from quantkit.architectures.registry import Factory
 from quantkit.base import progress
 from quantkit.evaluation import gate
 from quantkit.evaluation.comparison import Scorer, batched, compare
-from quantkit.evaluation.float_cache import CachedRunner, FloatCache
+from quantkit.evaluation.custom_metric import with_custom_metric
+from quantkit.evaluation.float_cache import FloatCache
 from quantkit.evaluation.gate import Check, Requirement
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.memory import MemoryPlan, plan_memory
 from quantkit.evaluation.runners import NetworkRunner
-from quantkit.evaluation.tasks import task_for
+from quantkit.evaluation.tasks import Task
 from quantkit.execution import Inline
 from quantkit.workflows.calibration import output_tensors
 from quantkit.workflows.search_candidates import Assignment, SearchSpace
@@ -72,23 +73,32 @@ def run_trial(
     quantized: Architecture | None,
     samples: list[StoredSample],
     context: CalibrationContext,
+    task: Task,
+    corpus: Sequence[StoredSample] = (),
     assignment: Assignment = (),
 ) -> Trial:
     """Evaluate `quantized` against the float model, or with None, the float model against itself.
 
     The float model's outputs are cached for later trials.
     """
-    ops, task = context.backend, task_for(loaded.network.traits, loaded.folder)
+    ops = context.backend
     networks = [loaded.network, *([quantized] if quantized else [])]
     largest = [max(samples, key=lambda sample: sample.batch_fraction).load()]
-    plan = plan_memory(networks, context.memory, None, largest) if context.memory else MemoryPlan()
+    largest *= task.batch_size or 1
+    plan = (
+        plan_memory(networks, context.memory, None, largest, task.held_bytes(loaded.network, largest))
+        if context.memory
+        else MemoryPlan()
+    )
     cache = FloatCache(context.folder / "float", 2**40)
-    float_runner = CachedRunner(NetworkRunner(loaded.network, plan.streamed), "float", cache, len(task.traits.outputs))
-    quantized_runner = NetworkRunner(quantized, plan.streamed) if quantized else float_runner
+    float_runner = task.cached(task.runner(NetworkRunner(loaded.network, plan.streamed)), "float", cache)
+    quantized_runner = task.runner(NetworkRunner(quantized, plan.streamed)) if quantized else float_runner
     backend = ops if isinstance(context.executor, Inline) else ops.name
     scorer = Scorer(task, float_runner, quantized_runner, backend, ops.threads)
-    groups = plan.groups(batched((sample.load() for sample in samples), None, ops.device, task.traits.max_batch))
-    scores = task.summarize(compare(scorer, groups, len(samples), context.executor))
+    every = (sample.load() for sample in (*corpus, *samples))
+    groups = plan.groups(batched(every, task.batch_size, ops.device, task.traits.max_batch))
+    accumulated = compare(scorer, groups, len(corpus) + len(samples), context.executor)
+    scores = with_custom_metric(task.summarize(accumulated), accumulated, task.options)
     loaded.network.release()
     sides = (("float.", scores.original), ("quantized.", scores.quantized), ("", scores.quantized))
     figures = {prefix + name: Estimate(value) for prefix, side in sides for name, value in side.items()}
@@ -103,6 +113,8 @@ class Trials:
     context: CalibrationContext
     architecture: str | Factory | None
     tuning: list[StoredSample]  # the samples that the search may choose by
+    task: Task
+    corpus: Sequence[StoredSample] = ()  # as `Task.corpus`
     tried: dict[Assignment, Trial] = field(default_factory=dict)  # measured on all of `tuning`
 
     def on_tuning_data(self, assignment: Assignment) -> Trial:
@@ -114,7 +126,9 @@ class Trials:
         self.tuning, self.tried = [*self.tuning, *samples], {}
 
     def measure(self, assignment: Assignment, samples: list[StoredSample]) -> Trial:
-        return run_trial(self.space.loaded, self._network(assignment), samples, self.context, assignment)
+        return run_trial(
+            self.space.loaded, self._network(assignment), samples, self.context, self.task, self.corpus, assignment
+        )
 
     def _network(self, assignment: Assignment) -> Architecture:
         """Build the assignment's model from the same tensors that would be written."""
@@ -137,7 +151,7 @@ class Trials:
         low, high = 0, len(front) - 1
         if not high:
             return 0
-        float_trial = run_trial(self.space.loaded, None, self.tuning, self.context)
+        float_trial = run_trial(self.space.loaded, None, self.tuning, self.context, self.task, self.corpus)
         with progress.track("Searching", math.ceil(math.log2(len(front)))) as advance:
             while low < high:
                 middle = (low + high) // 2

@@ -8,6 +8,7 @@ import jsonschema
 import numpy as np
 
 import quantkit
+from quantkit.report.jobs import kind_of
 from support.files import write_tensors
 from support.tiny import write_model
 
@@ -25,7 +26,7 @@ def _validator():
 def valid(document):
     """The document, which must fit the schema and have no key that the schema leaves out."""
     _validator().validate(document)
-    described = _validator().schema["$defs"]["batch" if "jobs" in document else "evaluation"]["properties"]
+    described = _validator().schema["$defs"][kind_of(document)]["properties"]
     assert document.keys() == described.keys()
     assert document.get("data", {}).keys() <= _validator().schema["$defs"]["data"]["properties"].keys()
     return document

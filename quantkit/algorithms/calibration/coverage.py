@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from quantkit.algorithms.calibration.filling import distinct
-from quantkit.algorithms.calibration.sample_store import BATCH_TOKENS, StoredSample, batches_filled, sample_inputs
+from quantkit.algorithms.calibration.sample_store import BATCH_TOKENS, StoredSample, batches_filled
 from quantkit.algorithms.registry import algorithms_for
 from quantkit.base.words import counted
 from quantkit.quant.roles import TensorInfo
@@ -31,7 +31,7 @@ def shortfall(
     arrays = (
         inputs[first_input]
         for sample in distinct(samples)
-        for inputs in sample_inputs(sample.load())
+        for inputs in sample.load().all_inputs
         if first_input in inputs
     )
     if first_input == "input_ids":
@@ -60,10 +60,7 @@ def varied_batches(samples: Sequence[StoredSample], first_input: str) -> float:
     if first_input != "input_ids":
         return batches_filled(distinct(samples))
     arrays = (
-        inputs[first_input]
-        for each in distinct(samples)
-        for inputs in sample_inputs(each.load())
-        if first_input in inputs
+        inputs[first_input] for each in distinct(samples) for inputs in each.load().all_inputs if first_input in inputs
     )
     return _new_tokens(arrays, 2**31) / BATCH_TOKENS
 

@@ -17,7 +17,7 @@ from quantkit import nn
 from quantkit.algorithms.calibration import memory
 from quantkit.algorithms.calibration.context import BackendHandle, CalibrationContext
 from quantkit.architectures.base import Architecture
-from quantkit.architectures.generation import Sampling, decode, sample_tokens
+from quantkit.architectures.generation import Sampling, cache_bytes, decode, sample_tokens
 from quantkit.base import progress
 from quantkit.base.errors import InputError, muting_warnings
 from quantkit.base.units import format_size
@@ -72,12 +72,7 @@ def _plan_memory(network: Architecture, length: int, limit: int | None) -> tuple
     if limit is None:
         return _MAX_AT_ONCE, None
     assert network.head is not None
-    layers = list(network.modules())
-    values = sum(
-        2 * length * each.spec.kv_heads * each.spec.head_dim for each in layers if isinstance(each, nn.Attention)
-    )
-    values += sum(each.spec.state_size for each in layers if isinstance(each, nn.DeltaNet))
-    window = 4 * (values + 5 * network.head.outputs)
+    window = cache_bytes(network, length) + 4 * 5 * network.head.outputs
     sizes = [
         int(_PACKING * sum(each.source.nbytes for each in block.modules() if isinstance(each, nn.Linear)))
         for block in network.blocks

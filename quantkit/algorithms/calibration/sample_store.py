@@ -92,12 +92,10 @@ def batches_filled(stored: Iterable[StoredSample]) -> float:
 
 def _store(sample: Sample, file: Path, max_batch: int | None) -> StoredSample:
     file.write_bytes(pickle.dumps(sample))
-    arrays = [inputs[name] for inputs in sample_inputs(sample) for name in sorted(inputs)]
+    arrays = [inputs[name] for inputs in sample.all_inputs for name in sorted(inputs)]
     digest = xxhash.xxh3_128_hexdigest(b"".join(array.tobytes() for array in arrays))
     if tokens := is_text(sample.inputs):
-        texts = (
-            inputs[name] for inputs in sample_inputs(sample) for name in ("input_ids", DECODER_IDS) if name in inputs
-        )
+        texts = (inputs[name] for inputs in sample.all_inputs for name in ("input_ids", DECODER_IDS) if name in inputs)
         batch_fraction = sum(ids.size for ids in texts) / BATCH_TOKENS
     else:
         batch_fraction = sum(array.size for array in arrays) / BATCH_VALUES
@@ -115,10 +113,6 @@ def _store(sample: Sample, file: Path, max_batch: int | None) -> StoredSample:
     )
 
 
-def sample_inputs(sample: Sample) -> list[Inputs]:
-    return [sample.inputs, *([sample.second] if sample.second else [])]
-
-
 def take_batches(stored: Sequence[StoredSample], batch_count: float | None) -> list[StoredSample]:
     """The samples that fill so many batches, and at least one."""
     if batch_count is None:
@@ -131,7 +125,7 @@ def write_batches(stored: Iterable[StoredSample], stem: Path, tokens: int | None
     """Write padded batches to .npz files named after `stem`. Texts are cut to `tokens`, if that is given."""
     files: list[Path] = []
     for members in _batches(sorted(stored, key=lambda sample: (sample.shapes, sample.digest))):
-        every = sorted((inputs for member in members for inputs in sample_inputs(member.load())), key=is_text)
+        every = sorted((inputs for member in members for inputs in member.load().all_inputs), key=is_text)
         for alike in (list(group) for _, group in itertools.groupby(every, is_text)):  # images apart from their texts
             for start in range(0, len(alike), size := members[0].max_batch or len(alike)):
                 batch = collate(alike[start : start + size])

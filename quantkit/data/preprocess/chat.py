@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from quantkit.base.errors import InputError, brief
+from quantkit.base.words import common_prefix_length
 from quantkit.data.preprocess.chat_templates import chat_templates
 from quantkit.data.preprocess.tokenizer import Tokenizer
 from quantkit.data.readers.conversations import Message, with_parsed_arguments
@@ -98,7 +99,7 @@ class ChatTemplate:
         """The span in `text` of the last message, which is the assistant's, including its end-of-turn token."""
         before = self.render(messages[:-1], where, reply=True, tools=tools)
         through = self.render(messages, where, tools=tools).rstrip()
-        start = _common_prefix_length(before, text)
+        start = common_prefix_length(before, text)
         if text.startswith(through) and start >= len(before.rstrip()):
             return start, len(through)
         # Some templates write a turn differently once others follow it, as when they drop its reasoning.
@@ -133,13 +134,8 @@ def _mark_spans(
 ) -> tuple[list[int], np.ndarray]:
     ids, scored = tokenizer.first_tokens(text, window + 1), np.zeros(window + 1, bool)
     for span in spans:
-        first, last = (_common_prefix_length(tokenizer.first_tokens(text[:at], window + 1), ids) for at in span)
+        first, last = (common_prefix_length(tokenizer.first_tokens(text[:at], window + 1), ids) for at in span)
         scored[first:last] = True
         if last >= window:
             break
     return ids, scored[: len(ids)]
-
-
-def _common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

@@ -21,12 +21,13 @@ _DISPLAY_CHARACTERS = 2000
 
 
 class SentenceEncoder:
-    def __init__(self, folder: Path, traits: Traits, options: DataOptions) -> None:
+    def __init__(self, folder: Path, traits: Traits, options: DataOptions, prompt: str | None = None) -> None:
+        """`prompt` goes before each text, in place of an embedder's default one."""
         self.tokenizer, self._traits = load_tokenizer(folder), traits
         pipeline = optional_json(folder / "sentence_bert_config.json") if traits.is_embedder else {}
         self._lower = bool(pipeline.get("do_lower_case"))
         self._keeps_end = self.tokenizer.settings.get("truncation_side") == "left"
-        self._prompt = _default_prompt(folder) if traits.is_embedder else ""
+        self.prompt = _default_prompt(folder) if traits.is_embedder and prompt is None else prompt or ""
         limit = pipeline.get("max_seq_length")
         if limit is not None:
             limit = check_count(f"{folder / 'sentence_bert_config.json'}: max_seq_length", limit, low=2)
@@ -62,16 +63,20 @@ class SentenceEncoder:
         room = self.tokenizer.max_text_tokens(self.window, pair=len(texts) == 2)
         if room < len(texts):
             raise InputError(f"--window {self.window} leaves no room for text beside the tokenizer's special tokens.")
-        prompted = (self._prompt + text for text in texts)
+        prompted = (self.prompt + text for text in texts)
         part = self.tokenizer.last_tokens if self._keeps_end else self.tokenizer.first_tokens
         tokens = [part(text.lower() if self._lower else text, 16 * room) for text in prompted]
         lengths = _longest_first([len(each) for each in tokens], room)
         kept = (each[len(each) - n :] if self._keeps_end else each[:n] for each, n in zip(tokens, lengths, strict=True))
-        ids, types, is_text = self.tokenizer.with_special_tokens(*kept)
+        return *self.joined(*kept), sum(map(len, tokens)) > room
+
+    def joined(self, *texts: list[int]) -> tuple[Inputs, np.ndarray]:
+        """The inputs for one text's tokens or two's, and which of them are text."""
+        ids, types, is_text = self.tokenizer.with_special_tokens(*texts)
         inputs = {"input_ids": token_array(ids, self._traits, self.tokenizer)}
         if "token_type_ids" in self._traits.inputs:
             inputs["token_type_ids"] = np.array(types, np.int64)
-        return inputs, np.array(is_text, bool), sum(map(len, tokens)) > room
+        return inputs, np.array(is_text, bool)
 
     def _mask(self, ids: np.ndarray, is_text: np.ndarray) -> np.ndarray:
         """Mask tokens in place. The text seeds the choice, so a row's mask does not depend on its position."""

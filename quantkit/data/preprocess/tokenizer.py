@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 import re
 from collections import deque
@@ -27,6 +28,7 @@ _LONGEST_CHUNK = 1 << 19
 _CONTEXT = 256  # characters either side of a cut that are looked at: far more than any token has
 _WORD_END = re.compile(r"(?<=\S)(?= \w)|(?<=\S\n)(?=\w)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_WORD_CHARACTERS = 24
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -77,6 +79,28 @@ class Tokenizer:
             )
             done = index + 1
         return texts
+
+    def word_lengths(self, words: Sequence[str]) -> list[int]:
+        """How many tokens each word has, in the text that joins them with spaces."""
+        return [
+            len(self._encode_after("a", f" {word}") if at else self.encode(word, False))
+            for at, word in enumerate(words)
+        ]
+
+    def text_of_span(self, text: str, start: int, stop: int) -> str:
+        """The characters behind some of a text's tokens. Decoding would lose their case and spacing."""
+        ids = self.encode(text, False)
+
+        def end_of(count: int) -> int:
+            def is_past(at: int) -> bool:
+                return self.encode(text[:at], False)[:count] == ids[:count]
+
+            # Half a word may be split unlike the whole, so a shorter start of the text may have these tokens too.
+            found = bisect.bisect_left(range(len(text)), True, key=is_past)
+            word = len(text[:found]) - len((text[:found].split() or [""])[-1][-_WORD_CHARACTERS:])
+            return next(filter(is_past, range(word, found)), found)
+
+        return text[end_of(start) : end_of(stop)].strip()
 
     def special_id(self, role: str) -> int | None:
         """The id of a token such as "mask" or "eos"."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from quantkit.base.errors import InputError, brief, suggestion
@@ -56,6 +56,19 @@ class Columns:
         return ColumnLayout(
             self._table, found, tuple(self._warnings), (*used, *self._label_flags()), {}, self._unread(found)
         )
+
+    def by_name(self, roles: Mapping[str, Sequence[str]]) -> dict[str, int]:
+        """Each role's column, where a flag gives one or the table has one of its usual names."""
+        for role, wanted in roles.items():
+            self._choose(role, None if role in self._chosen else self._named(wanted))
+        return {role: self._chosen[role] for role in roles if role in self._chosen}
+
+    def task_layout(self, columns: dict[str, int], advice: str, needs: str | None = None) -> ColumnLayout:
+        """The layout of a task that chose its own columns. `needs` is its word for the labels, if it expects some."""
+        is_missing = needs and "label" not in {*columns, *self._declined}
+        warnings = (f"found no {needs}. Give --label-column, or none to only compare the models.",) * bool(is_missing)
+        used = tuple(f"{role}_column" for role in columns)
+        return ColumnLayout(self._table, columns, warnings, used, {}, self._unread(columns), advice)
 
     def _holds_conversations(self, index: int) -> bool:
         first = next(iter(self._cells[index]), None)
@@ -112,7 +125,7 @@ class Columns:
             listing = [index for index in self._unassigned() if all(map(names.is_file_name, self._cells[index]))]
             named = self._named(names.FILE)
             if named is None and len(listing) != 1:
-                raise self._unclear("file names", "--file-column")
+                raise self.unclear("file names", "--file-column")
             self._choose("file", listing[0] if len(listing) == 1 else named)
         if "text" in self._chosen:  # A transcript is both a text and a label.
             self._chosen.setdefault("label", self._chosen["text"])
@@ -142,7 +155,7 @@ class Columns:
         if len(prose) > 1:
             prose = [index for index in prose if not self._is_categorical(index)] or prose
         if not 1 <= len(prose) <= (1 if self._table.named else 2):
-            raise self._unclear("text", "--text-column")
+            raise self.unclear("text", "--text-column")
         for role, index in zip(("text", "pair"), prose, strict=False):
             self._choose(role, index)
 
@@ -165,7 +178,7 @@ class Columns:
         others = [index for index in self._unassigned() if not self._is_index(index)]
         if not self._table.named:
             if len(others) > 1:
-                raise self._unclear("labels", "--label-column (none, to use no labels)")
+                raise self.unclear("labels", "--label-column (none, to use no labels)")
             self._choose("label", next(iter(others), None))
         elif classes and classes.multi_label and len(indicators := list(filter(self._holds_indicators, others))) > 1:
             listed = format_columns([self._table.columns[index] for index in indicators])
@@ -285,7 +298,7 @@ class Columns:
         counting = any(numbers == list(range(first, first + len(numbers))) for first in (0, 1))
         return index == 0 and len(numbers) > 2 and counting
 
-    def _unclear(self, what: str, flag: str) -> InputError:
+    def unclear(self, what: str, flag: str) -> InputError:
         columns = brief(self._table.columns, 160)
         return InputError(f"{self._table.path}: cannot tell which of {columns} holds the {what}. Give {flag}.")
 

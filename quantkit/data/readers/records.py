@@ -34,6 +34,7 @@ class ColumnLayout:
     flags_used: tuple[str, ...] = ()
     class_columns: dict[str, int] = field(default_factory=dict)  # by class name, if labels are one-hot columns
     unread: tuple[int, ...] = ()  # columns that draw a warning if they hold text
+    advice: str = "Choose with --text-column and --pair-column."  # that ends that warning
 
     @property
     def labelled(self) -> bool:
@@ -54,9 +55,7 @@ class ColumnLayout:
             if texts := sorted(index for index in unread if _is_text(cells[index], index in named)):
                 unread.difference_update(texts)
                 log.details.setdefault("unread_columns", []).extend(left := [header[index] for index in texts])
-                log.warn(
-                    f"the text in {format_columns(left)} is left out. Choose with --text-column and --pair-column."
-                )
+                log.warn(f"the text in {format_columns(left)} is left out. {self.advice}")
             found = {role: cells[index] for role, index in self.columns.items()}
             if self.class_columns:
                 found["label"] = {name: cells[index] for name, index in self.class_columns.items()}

@@ -48,15 +48,15 @@ def accuracy_errors(labels: Sequence[Label], expected: Sequence[Label], actual: 
     return {"accuracy_delta": (lost, labelled), "flips": (np.abs(lost), labelled)}
 
 
-def with_accuracy(scores: Scores, accumulated: Accumulators, name: Callable[[int], str]) -> Scores:
-    """Add the accuracy metrics to `scores`, if the data had labels. `name` gives a class's name."""
+def with_accuracy(scores: Scores, accumulated: Accumulators, name: Callable[[int], str] | None = None) -> Scores:
+    """Add the accuracy metrics to `scores`, if the data had labels. `name` names a class, where there are any."""
     if "flips" not in accumulated:
         return scores
     before, after = accumulated["float_correct"].value, accumulated["quantized_correct"].value
     delta, flips = accumulated["accuracy_delta"].difference(), accumulated["flips"].proportion()
     if math.isnan(scores.metrics["kl"].value):  # The argmax of logits that overflowed is meaningless.
         before, after, delta, flips = math.nan, math.nan, Estimate(math.nan), Estimate(math.nan)
-    else:
+    elif name:
         _check_label_order(accumulated["confusion"].counts, name)
     gained = round((accumulated["flips"].total + accumulated["accuracy_delta"].total) / 2)
     lost = round(accumulated["flips"].total) - gained

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -10,15 +10,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from quantkit.architectures import Traits
+from quantkit.architectures import Architecture, Traits
 from quantkit.backends import Backend, Tensor
 from quantkit.base.errors import InputError
 from quantkit.data import DataOptions, Inputs, Sample, Samples, collate, open_samples
 from quantkit.data.samples import DECODER_IDS, is_text
-from quantkit.evaluation.accumulators import Accumulators
+from quantkit.data.tasks.options import DEFAULT_TASK, TaskOptions
+from quantkit.evaluation.accumulators import Accumulators, Count, Reservoir
+from quantkit.evaluation.float_cache import CachedRunner, FloatCache, code_digest
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import Metric
 from quantkit.evaluation.runners import Runner
+
+METRIC_ROWS = 20_000  # the most that `--metric` is measured on
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class Scores:
     sentence: str  # the summary, which follows the words "the quantized model"
     spread: dict[str, Any] = field(default_factory=dict)  # "metric", a positive error, and its histogram
     # The inputs that changed most. Each has "change", "kind" (text, image, audio or array) and "input" (the text, or a
-    # name). It may have "float", "quantized" and "label" in words, "tokens" as [token, change], and a "thumbnail" URL.
+    # name). It may have "float", "quantized" and "label" in words, "tokens" as [token, change]; a "thumbnail" URL;
+    # "candidates" as [name, float probability, quantized probability]; and for two answers, "shared_characters".
     changed: list[dict[str, Any]] = field(default_factory=list)
     outputs: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # each one's metrics, if there are several
 
@@ -64,6 +69,7 @@ class Task:
 
     traits: Traits
     folder: Path  # holds the model's tokenizer or preprocessor
+    options: TaskOptions = DEFAULT_TASK
 
     name: ClassVar[str]  # as in --task and in reports
     capability: ClassVar[str] = "forward"  # what it needs from a model, one of `Traits.capabilities`
@@ -71,6 +77,14 @@ class Task:
     unit: ClassVar[str | None] = None  # what reports call one sample; by default, the reader's word
     metrics: ClassVar[dict[str, Metric]]  # the comparisons of the two models that it can report
     figures: ClassVar[dict[str, Metric]] = {}  # the scores that it reports for each model, such as perplexity
+    option_names: ClassVar[tuple[str, ...]] = ()  # the fields of `TaskOptions` that it follows
+    # False if its `runner` runs a model several times for a batch. Each output is then a tuple of one host array.
+    is_single_pass: ClassVar[bool] = True
+    batch_size: ClassVar[int | None] = None  # its default; None is a fixed number of tokens or values
+
+    @classmethod
+    def create(cls, traits: Traits, folder: Path, options: TaskOptions) -> Task:
+        return cls(traits, folder, options)
 
     @classmethod
     def accepts(cls, traits: Traits) -> bool:
@@ -81,9 +95,32 @@ class Task:
         stream = open_samples(self.folder, self.traits, options)
         return replace(stream, unit=self.unit or stream.unit)
 
+    def corpus(self, options: DataOptions) -> Iterator[Sample]:
+        """Samples that run beside any choice of the others, and are no units themselves: the documents to search."""
+        return iter(())
+
+    def runner(self, model: Runner) -> Runner:
+        """What gives `score` its outputs, from the runner of a model's forward pass."""
+        return model
+
+    def cached(self, runner: Runner, model: str, cache: FloatCache, parts: int | None = None) -> Runner:
+        """The float model's runner behind a cache. `model` identifies its weights and config."""
+        if self.is_single_pass:
+            return CachedRunner(runner, model, cache, parts or len(self.traits.outputs))
+        settings = (self.name, self.options.max_new_tokens, self.options.stop, self.options.shots, self.options.chat)
+        return CachedRunner(runner, f"{model} {settings!a} {code_digest('evaluation', 'data')}", cache, 1)
+
+    def held_bytes(self, network: Architecture, samples: Sequence[Sample]) -> int:
+        """The memory that its runner holds for a batch, beyond a forward pass's."""
+        return 0
+
+    def requests(self, samples: Sequence[Sample]) -> list[Inputs]:
+        """The batches that `runner` takes."""
+        return self.inputs(samples)
+
     def inputs(self, samples: Sequence[Sample]) -> list[Inputs]:
         """The padded batches that both models run for these samples."""
-        every = [inputs for sample in samples for inputs in (sample.inputs, sample.second) if inputs]
+        every = [inputs for sample in samples for inputs in sample.all_inputs]
         groups = (list(alike) for _, alike in groupby(every, _unpaddable_shapes))
         size = self.traits.max_batch or len(every)
         return [collate(alike[start : start + size]) for alike in groups for start in range(0, len(alike), size)]
@@ -102,6 +139,20 @@ class Task:
     def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
         """One output as JSON values, with a readable "text". `quantkit run` calls this on a model's default task."""
         raise NotImplementedError
+
+    def metric_rows(
+        self,
+        samples: Sequence[Sample],
+        before: Iterable[Any],
+        after: Iterable[Any],
+        labels: Iterable[Any] | None = None,
+    ) -> Accumulators:
+        """What `--metric` is called with: each model's output for each sample, and by default the samples' labels."""
+        if self.options.metric is None:
+            return {}
+        rows = zip([sample.label for sample in samples] if labels is None else labels, before, after, strict=True)
+        entries = [(sample.key, row) for sample, row in zip(samples, rows, strict=True)]
+        return {"metric_rows": Reservoir(entries, METRIC_ROWS), "metric_count": Count(len(samples))}
 
     def label_name(self, index: int) -> str:
         return self.traits.labels[index] if index < len(self.traits.labels) else f"class {index}"

@@ -16,6 +16,7 @@ from quantkit.base.words import percent
 from quantkit.data import DataOptions, Inputs, Sample, Samples, open_samples
 from quantkit.data.samples import Label
 from quantkit.evaluation.accumulators import Accumulators, Count, TopK
+from quantkit.evaluation.paired_scores import figures_of, metrics_of, score_rows
 from quantkit.evaluation.tasks import examples
 from quantkit.evaluation.tasks.accuracy import (
     ACCURACY_FIGURES,
@@ -31,6 +32,7 @@ from quantkit.evaluation.tasks.correlation import (
     correlation_accumulators,
     with_correlation,
 )
+from quantkit.evaluation.tasks.label_scores import LABEL_SCORES, label_statistics
 from quantkit.evaluation.tasks.logits import (
     LOGIT_METRICS,
     agreement_accumulators,
@@ -41,13 +43,15 @@ from quantkit.evaluation.tasks.logits import (
     softmax,
     top_classes,
 )
+from quantkit.evaluation.tasks.scoring import with_scores
 from quantkit.evaluation.tasks.vectors import SQNR_DB, noise_and_signal, noise_ratio, sqnr
 from quantkit.evaluation.unit_errors import UnitErrors
 
 
 class Classification(Task):
-    metrics = LOGIT_METRICS | ACCURACY_METRICS | {"sqnr_db": SQNR_DB} | SPEARMAN_METRICS
-    figures = ACCURACY_FIGURES | SPEARMAN_FIGURES
+    metrics = LOGIT_METRICS | ACCURACY_METRICS | {"sqnr_db": SQNR_DB} | SPEARMAN_METRICS | metrics_of(*LABEL_SCORES)
+    figures = ACCURACY_FIGURES | SPEARMAN_FIGURES | figures_of(*LABEL_SCORES)
+    option_names = ("metric",)
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Accumulators:
         before, after = expected.rows(ops, len(samples)), actual.rows(ops, len(samples))
@@ -71,8 +75,10 @@ class Classification(Task):
                     f"{sample.display}: label {sample.label} is past the model's {before.shape[1]} classes."
                 )
         predictions = [[self._prediction(row) for row in rows] for rows in (before, after)]
-        accumulated["units"] = UnitErrors.of(samples, errors | accuracy_errors(labels, *predictions))
-        return accumulated | accuracy_accumulators(labels, *predictions)
+        scored, lost = score_rows(samples, list(map(label_statistics, (each.label for each in samples), before, after)))
+        accumulated["units"] = UnitErrors.of(samples, errors | lost | accuracy_errors(labels, *predictions))
+        outputs = (before[:, 0], after[:, 0]) if before.shape[1] == 1 else (before, after)
+        return accumulated | scored | accuracy_accumulators(labels, *predictions) | self.metric_rows(samples, *outputs)
 
     def summarize(self, accumulated: Accumulators) -> Scores:
         metrics = agreement_metrics(accumulated)
@@ -87,12 +93,14 @@ class Classification(Task):
             changed=examples.with_thumbnails(accumulated["changed"], self.folder),
         )
         if "noise_ratio" not in accumulated:
-            return with_accuracy(scores, accumulated, self.label_name)
+            return with_scores(with_accuracy(scores, accumulated, self.label_name), accumulated, LABEL_SCORES)
         ratio = sqnr(accumulated["noise_ratio"])
         sentence = f"keeps the float model's scores to {ratio.value:.1f} dB"
         scores = replace(scores, metrics=metrics | {"sqnr_db": ratio}, sentence=sentence)
         scores = with_correlation(scores, accumulated)
-        return scores if accumulated["non_binary_labels"].value else with_accuracy(scores, accumulated, str)
+        if accumulated["non_binary_labels"].value:  # Labels of 0 and 1 are for the logit's sign, not for its value.
+            return with_scores(scores, accumulated, LABEL_SCORES)
+        return with_accuracy(scores, accumulated, str)
 
     def predict(self, inputs: Inputs, output: np.ndarray) -> dict[str, Any]:
         if output.size == 1:
@@ -136,7 +144,10 @@ class Classification(Task):
 
     def _example(self, sample: Sample, change: float, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
         words = {"float": self._prediction_text(before), "quantized": self._prediction_text(after)}
-        return examples.entry(sample, change, words | {"label": self._label_text(sample.label)})
+        entry = examples.entry(sample, change, words | {"label": self._label_text(sample.label)})
+        return entry | (
+            examples.candidates(before, after, self.label_name, self._probabilities) if before[1:].size else {}
+        )
 
 
 class TextClassification(Classification):

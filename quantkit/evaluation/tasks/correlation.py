@@ -10,7 +10,6 @@ import numpy as np
 
 from quantkit.base.errors import warn
 from quantkit.data import Sample
-from quantkit.data.samples import fingerprint
 from quantkit.evaluation.accumulators import Accumulators, Reservoir
 from quantkit.evaluation.intervals import Estimate, t_quantile
 from quantkit.evaluation.metrics import CHANCE, GAIN, Metric
@@ -27,7 +26,7 @@ _MIN_ROWS = 30
 
 def correlation_accumulators(samples: Sequence[Sample], expected: np.ndarray, actual: np.ndarray) -> Accumulators:
     rows = [
-        (fingerprint(sample.inputs, sample.second), (float(sample.label), float(before), float(after)))
+        (sample.key, (float(sample.label), float(before), float(after)))
         for sample, before, after in zip(samples, expected, actual, strict=True)
         if isinstance(sample.label, int | float)
     ]

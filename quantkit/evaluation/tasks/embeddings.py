@@ -50,6 +50,7 @@ class Embeddings(Task):
         **SPEARMAN_METRICS,
     }
     figures = SPEARMAN_FIGURES
+    option_names = ("metric",)
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Accumulators:
         counts = np.array([1 + (sample.second is not None) for sample in samples])
@@ -63,6 +64,7 @@ class Embeddings(Task):
         unit_distances = unit_totals(distances, counts)
         noise, signal = (np.add.reduceat(power, starts) for power in noise_and_signal(before, after))
         return correlation_accumulators(samples, *similarities.T) | {
+            **self.metric_rows(samples, *(similarities.T if counts[0] == 2 else (before[starts], after[starts]))),
             "cosine_distance": Mean.of(*unit_distances),
             "units": UnitErrors.of(samples, {"cosine_distance": unit_distances, "sqnr_db": (noise, signal)}),
             "spread": Distribution.of(np.split(distances, starts[1:])),

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from quantkit.backends.reference.floats import compare_logits
 from quantkit.evaluation.accumulators import Accumulators, Distribution, Mean
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import AGREEMENT, CHANCE, ERROR, Metric
+from quantkit.evaluation.runners import tile_count
 from quantkit.evaluation.tasks.base import Outputs
 from quantkit.evaluation.unit_errors import ErrorsByMetric
 
@@ -22,15 +22,13 @@ LOGIT_METRICS = {
     "kl_p99": Metric("the KL that 1 prediction in 100 exceeds", ERROR),
     "top1_agreement": Metric("how often the top prediction is the same", AGREEMENT, percent=True, worst=CHANCE),
 }
-_TILE_LOGITS = {"cpu": 2**22, "cuda": 2**28}
-_MIN_ROWS = 32  # below this, reading the head's weights takes longer than the matmul
 
 
 def compare_rows(
     ops: Backend, expected: Outputs, actual: Outputs, rows: np.ndarray, targets: np.ndarray, classes: int
 ) -> LogitComparison:
     """Compare both models' logits at `rows` of a batch of tokens, a tile at a time to bound the memory."""
-    tiles = math.ceil(len(rows) / max(_TILE_LOGITS[ops.device] // classes, _MIN_ROWS))
+    tiles = tile_count(ops, len(rows), classes)
     results = []
     for tile, tile_targets in zip(np.array_split(rows, tiles), np.array_split(targets, tiles), strict=True):
         index = ops.upload(tile)
@@ -85,6 +83,12 @@ def compare_on_host(expected: np.ndarray, actual: np.ndarray) -> LogitComparison
     """Compare small [rows, classes] arrays in float64, which a confident classifier's tiny KL needs."""
     with np.errstate(all="ignore"):
         return compare_logits(expected.astype(np.float64), actual.astype(np.float64), np.zeros(len(expected), int))
+
+
+def compare_ragged(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> LogitComparison:
+    """The same, for rows that differ in their number of classes."""
+    rows = [compare_on_host(before[None], after[None]) for before, after in zip(expected, actual, strict=True)]
+    return LogitComparison(*map(np.concatenate, zip(*rows, strict=True)))
 
 
 def top_classes(probabilities: np.ndarray, name: Callable[[int], str], count: int = 5) -> list[dict[str, Any]]:

@@ -45,6 +45,7 @@ class Speech(Task):
         "wer_delta": Metric("the change in word error rate", MISTAKE_RATE, percent=True, worst=1, unchanged=0),
     }
     figures: ClassVar[dict[str, Metric]] = {"wer": Metric("the word error rate", MISTAKE_RATE, percent=True, worst=1)}
+    option_names = ("metric",)
 
     @cached_property
     def _alphabet(self) -> Alphabet:
@@ -82,7 +83,11 @@ class Speech(Task):
             errors = {"float_errors": first, "quantized_errors": second, "wer_delta": second - first}
             accumulated |= {name: Mean.of([count], len(reference)) for name, count in errors.items()}
             unit_errors["wer_delta"] = (second - first, len(reference))
-        return accumulated | {"units": UnitErrors.of([sample], unit_errors)}
+        return (
+            accumulated
+            | self.metric_rows([sample], [before], [after])
+            | {"units": UnitErrors.of([sample], unit_errors)}
+        )
 
     def summarize(self, accumulated: Accumulators) -> Scores:
         same = accumulated["same_text"]

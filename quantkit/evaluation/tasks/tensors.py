@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ import numpy as np
 from quantkit.backends import Backend, on_host
 from quantkit.base.errors import InputError, brief
 from quantkit.base.words import percent
-from quantkit.data import Inputs, Sample
+from quantkit.data import DataOptions, Inputs, Sample, Samples, open_samples
 from quantkit.evaluation.accumulators import Accumulators, Count, Distribution, Mean, TopK
 from quantkit.evaluation.intervals import Estimate
 from quantkit.evaluation.metrics import AGREEMENT, AMPLITUDE, CHANCE, Metric
@@ -30,11 +30,18 @@ class Tensors(Task):
         "cosine_distance": COSINE_DISTANCE,
         "element_agreement": Metric("how often an integer output is the same", AGREEMENT, percent=True, worst=CHANCE),
     }
+    option_names: ClassVar[tuple[str, ...]] = ("metric",)
+
+    def samples(self, options: DataOptions) -> Samples:
+        return open_samples(self.folder, self.traits, options, raw_labels=self.options.metric is not None)
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Accumulators:
-        accumulated: Accumulators = {}
+        outputs = self.by_sample(ops, samples, expected, actual)
+        accumulated = self.metric_rows(
+            samples, *([_own_outputs(outputs, at, side) for at in range(len(samples))] for side in (0, 1))
+        )
         powers, distances, mismatches = [], [], []
-        for name, pairs in self.by_sample(ops, samples, expected, actual).items():
+        for name, pairs in outputs.items():
             if pairs[0][0].dtype.kind != "f":
                 mismatches.append(np.array([(np.count_nonzero(a != b), max(a.size, 1)) for a, b in pairs]).T)
                 accumulated[f"element_agreement {name}"] = Mean.of(
@@ -130,6 +137,12 @@ class Tensors(Task):
         if isinstance(output, dict):
             return {"text": "\n".join(f"{name}: {show(values)}" for name, values in output.items()), "output": output}
         return {"text": show(np.asarray(output)), "output": output}
+
+
+def _own_outputs(outputs: Mapping[str, list[tuple[np.ndarray, np.ndarray]]], sample: int, side: int) -> Any:
+    """One model's output for one sample, or a dict of them if it has several."""
+    found = {name: pairs[sample][side] for name, pairs in outputs.items()}
+    return found if len(found) > 1 else np.squeeze(*found.values())
 
 
 def _as_rows(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ from quantkit.base.words import percent
 from quantkit.data import Sample, Tokenizer, load_tokenizer
 from quantkit.data.preprocess.tokenizer import has_tokenizer
 from quantkit.evaluation.accumulators import Accumulators, TopK
+from quantkit.evaluation.tasks import examples
 from quantkit.evaluation.tasks.base import Outputs, Scores, Task
 from quantkit.evaluation.tasks.logits import (
     LOGIT_METRICS,
@@ -36,7 +37,7 @@ class TokenTask(Task):
 
     def score(self, ops: Backend, samples: Sequence[Sample], expected: Outputs, actual: Outputs) -> Accumulators:
         texts = [sample.inputs[self.tokens_input] for sample in samples]
-        positions = [self._positions(sample) for sample in samples]
+        positions = [self.positions(sample) for sample in samples]
         starts = np.cumsum([0, *map(len, texts[:-1])])
         rows = np.concatenate([start + each for start, each in zip(starts, positions, strict=True)])
         if not rows.size:
@@ -46,11 +47,32 @@ class TokenTask(Task):
         compared = compare_rows(ops, expected, actual, rows - self.label_shift, targets, classes)
         scored = [(ids, each) for ids, each in zip(texts, positions, strict=True) if each.size]
         counts = np.array([len(each) for _, each in scored])
-        parts = zip(*(np.split(column, np.cumsum(counts)[:-1]) for column in compared), strict=True)
-        worst = [_worst_passage(*unit, LogitComparison(*part)) for unit, part in zip(scored, parts, strict=True)]
+        ends = np.cumsum(counts)[:-1]
+        parts = [LogitComparison(*part) for part in zip(*(np.split(column, ends) for column in compared), strict=True)]
+        worst = TopK(
+            [
+                _worst_passage(*unit, part) | {"row": own[part.kl.argmax()]}
+                for unit, part, own in zip(scored, parts, np.split(rows - self.label_shift, ends), strict=True)
+            ]
+        )
+        index = ops.upload(np.array([entry.pop("row") for entry in worst.entries]))
+        logits = (
+            ops.download(side.runner.logits(ops, ops.take_rows(side.tensors[0], index))) for side in (expected, actual)
+        )
+        for entry, before, after in zip(worst.entries, *logits, strict=True):
+            entry |= examples.candidates(before, after, str)  # The ids are decoded later, for the entries that stay.
         units = [sample for sample, each in zip(samples, positions, strict=True) if each.size]
-        errors = UnitErrors.of(units, self.errors(compared, counts))
-        return self.accumulators(compared, counts) | {"changed": TopK(worst), "units": errors}
+        labelled, errors = self.score_labels(units, parts)
+        errors |= self.errors(compared, counts)
+        return (
+            self.accumulators(compared, counts) | labelled | {"changed": worst, "units": UnitErrors.of(units, errors)}
+        )
+
+    def score_labels(
+        self, samples: Sequence[Sample], compared: Sequence[LogitComparison]
+    ) -> tuple[Accumulators, ErrorsByMetric]:
+        """For a task whose samples have labels: what they add, from the comparison of each one's scored tokens."""
+        return {}, {}
 
     def errors(self, compared: LogitComparison, counts: np.ndarray) -> ErrorsByMetric:
         return agreement_errors(compared, counts)
@@ -79,7 +101,7 @@ class TokenTask(Task):
     def class_name(self, index: int) -> str:
         return self.tokenizer.decode([index], special_tokens=True)
 
-    def _positions(self, sample: Sample) -> np.ndarray:
+    def positions(self, sample: Sample) -> np.ndarray:
         positions = np.arange(self.label_shift, len(sample.inputs[self.tokens_input]))
         return positions if sample.scored is None else positions[sample.scored[self.label_shift :]]
 
@@ -92,6 +114,7 @@ class TokenTask(Task):
             "input": "".join(tokens),
             "float": expected,
             "quantized": actual,
+            "candidates": [[self.class_name(int(index)), *both] for index, *both in entry["candidates"]],
             "tokens": [[token, change] for token, change in zip(tokens, entry["token_kl"], strict=True)],
         }
 

@@ -32,9 +32,10 @@ class _Classes:
 class ZeroShot(Task):
     name = output_kind = "zero-shot-image-classification"
     metrics, figures = ImageClassification.metrics, ImageClassification.figures
+    option_names = ("metric",)
 
     def classifier(self, classes: tuple[str, ...], sigmoid: bool = False) -> ImageClassification:
-        return ImageClassification(replace(self.traits, labels=classes, multi_label=sigmoid), self.folder)
+        return ImageClassification(replace(self.traits, labels=classes, multi_label=sigmoid), self.folder, self.options)
 
     def inputs(self, samples: Sequence[Sample]) -> list[Inputs]:
         return super().inputs([replace(sample, second=None) for sample in samples])
