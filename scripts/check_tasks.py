@@ -131,9 +131,9 @@ def retrieval(data: Path, scratch: Path) -> Iterator[Finding]:
 @torch.no_grad()
 def question_answering(data: Path, scratch: Path) -> Iterator[Finding]:
     """Every fourth question, answered with the tokenizer's own windows and offsets."""
-    from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
+    from torchmetrics.functional.text import squad
 
-    name, rows, scores = (
+    name, rows, answers = (
         "distilbert/distilbert-base-cased-distilled-squad",
         read_rows(data / "xquad/validation.jsonl")[::4],
         [],
@@ -150,12 +150,9 @@ def question_answering(data: Path, scratch: Path) -> Iterator[Finding]:
             context = [at for at, part in enumerate(inputs.sequence_ids(window)) if part == 1]
             pairs = ((a, b) for a in context for b in range(a, min(a + 30, context[-1] + 1)))
             spans += [(starts[a] + ends[b], offsets[a][0], offsets[b][1]) for a, b in pairs]
-        answer = row["context"][slice(*max(spans)[1:])]
-        scores.append(
-            [max(score(each, answer) for each in row["answers"]["text"]) for score in (compute_f1, compute_exact)]
-        )
-    for own, theirs in zip(("f1", "exact_match"), np.mean(scores, axis=0), strict=True):
-        yield near(f"XQuAD, {own}", ours[own], theirs, 0.002)
+        answers.append({"id": row["id"], "prediction_text": row["context"][slice(*max(spans)[1:])]})
+    for own, theirs in squad(answers, rows).items():
+        yield near(f"XQuAD, {own}", ours[own], float(theirs) / 100, 0.002)
 
 
 @torch.no_grad()

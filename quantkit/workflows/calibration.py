@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.algorithms.base import Statistic
-from quantkit.algorithms.calibration import memory, sample_store
+from quantkit.algorithms.calibration import memory
 from quantkit.algorithms.calibration.context import CalibrationContext
-from quantkit.algorithms.calibration.cost import Cost, calibration_cost, calibration_memory, report_cost_and_check_disk
+from quantkit.algorithms.calibration.cost import Cost, calibration_cost, report_cost_and_check_disk
 from quantkit.algorithms.calibration.pipeline import QuantizedWeights, quantize_weights
 from quantkit.algorithms.registry import statistics_for
 from quantkit.algorithms.sizes import float_bytes, quantized_bytes
@@ -77,20 +77,21 @@ def calibrate(
     Returns the tensors to write, and the notes that the output's metadata records about them.
     """
     choices = {name: [settings] for name, settings in chosen.items()}
-    files, notes, data = [], {}, None
+    files, notes, data, is_checked = [], {}, None, recipe.preset != "plain"
     if batch_count := default_batches(loaded, chosen):
+        data = choose_data(loaded, choices, batch_count, recipe.own_text, options, context, is_checked)
+        files = data.batch_files(context)
+    cost = calibration_cost(loaded, choices, files, context) + Cost(output=output_bytes(loaded, chosen))
+    if data:
         hessians = any(Statistic.HESSIAN in statistics_for(loaded.tensors[name], each) for name, each in chosen.items())
         remedy = ", or use --preset fast, which needs less" if hessians else ""
-        if recipe.own_text:  # which takes long, so a limit that is too low for any data is refused first
-            memory.check_limit("Calibrating", calibration_memory(loaded, choices, 1, context), context.memory, remedy)
-        data = choose_data(loaded, choices, batch_count, recipe.own_text, options, context)
-        files, notes = sample_store.write_batches(data.used, context.folder / "calibration"), data.notes(context)
-    cost = calibration_cost(loaded, choices, files, context) + Cost(output=output_bytes(loaded, chosen))
-    if files:
         memory.check_limit("Calibrating", cost.memory, context.memory, remedy)
     report_cost_and_check_disk(cost, context)
+    if data:
+        files = (data := data.written(loaded, context)).batch_files(context) if data.unwritten else files
+        notes = data.notes(context)
     quantized = quantize_weights(loaded, choices, files, context)
-    if data and recipe.preset != "plain":
+    if data and is_checked:
         notes |= check_against_plain(loaded, recipe, quantized, data, context)
     return output_tensors(loaded, quantized, chosen), notes | fold_notes(quantized)
 

@@ -7,7 +7,10 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from quantkit.algorithms.base import Statistic
 from quantkit.algorithms.calibration import coverage, filling, own_text, sample_store
@@ -50,10 +53,24 @@ class CalibrationData:
     given: list[StoredSample]  # the user's, or the built-in sample's
     added: list[StoredSample]  # the model's own text, or what fills up thin data
     held_out: list[StoredSample]
+    unwritten: bool = False  # whether blank windows still stand for the model's own text, to estimate its cost by
+
+    def written(self, loaded: LoadedModel, context: CalibrationContext) -> CalibrationData:
+        """With no given samples, those held out are the model's own too."""
+        if not self.unwritten:
+            return self
+        blanks = self.added if self.given else [*self.added, *self.held_out]
+        length = _own_window(loaded, self.store.options)
+        windows = own_text.write_windows(loaded.network, loaded.folder, range(len(blanks)), length, context)
+        stored, count = sample_store.store_more(windows, context.folder / "own", math.inf, None), len(self.added)
+        return CalibrationData(self.store, self.given, stored[:count], self.held_out if self.given else stored[count:])
 
     @property
     def used(self) -> list[StoredSample]:
         return [*self.given, *self.added]
+
+    def batch_files(self, context: CalibrationContext) -> list[Path]:
+        return sample_store.write_batches(self.used, context.folder / "calibration")
 
     def notes(self, context: CalibrationContext) -> dict[str, Any]:
         """What the output records about its calibration data. The scratch folder is beside the output."""
@@ -112,18 +129,19 @@ def choose_data(
     own_share: float,
     options: DataOptions,
     context: CalibrationContext,
+    holds_out: bool,
 ) -> CalibrationData:
-    """With an `own_share`, a language model writes text of its own, and another model's thin data is filled up."""
+    """With an `own_share`, a language model is to write its own text, and another model's thin data is filled up."""
     writes = own_share > 0 and own_text.can_write(loaded.network)
     if writes and options.data is None:
         progress.note("No --data was given, so the model writes its own calibration text.")
         count = options.limit or 2 * batch_count * BATCH_TOKENS // _own_window(loaded, options)
         spare = min(count, math.ceil(_HELD_OUT_BATCHES * BATCH_TOKENS / _own_window(loaded, options)))
-        written = _own_windows(loaded, count + spare, options, context)
-        return CalibrationData(SampleStore([], options, "window"), [], written[:count], written[count:])
+        blanks = _blank_windows(loaded, count + spare, options, context)
+        return CalibrationData(SampleStore([], options, "window"), [], blanks[:count], blanks[count:], unwritten=True)
     wanted = 2 * batch_count * (1 - own_share) if writes else batch_count
     store = read_samples(loaded, options, context, wanted)
-    given, held_out = _split_off_held_out(loaded, store, wanted, context)
+    given, held_out = _split_off_held_out(loaded, store, wanted, context) if holds_out else (store.select(wanted), [])
     if len(given) < len(store.samples):
         progress.note(
             f"Calibrating on {len(given)} {plural(store.unit)}, sampled from the data's first {len(store.samples):,}. "
@@ -138,7 +156,7 @@ def choose_data(
             added = _fill_up(loaded, given, wanted, options, context)
     if writes and batches_filled(added) * BATCH_TOKENS < 2 * own_text.WINDOW:
         warn_if_too_little_data(loaded, choices, store, given)
-    return CalibrationData(store, given, added, held_out)
+    return CalibrationData(store, given, added, held_out, unwritten=writes)
 
 
 def own_windows_beside(
@@ -148,24 +166,22 @@ def own_windows_beside(
     options: DataOptions,
     context: CalibrationContext,
 ) -> list[StoredSample]:
-    """Windows that make up `share` of all the text, beside the given samples, or beside so many batches."""
+    """Blank windows that make up `share` of all the text, beside the given samples, or beside so many batches."""
     batches = batches_filled(given) if isinstance(given, Sequence) else given
     count = math.ceil(batches * share / (1 - share) * BATCH_TOKENS / _own_window(loaded, options) - 1e-6)
-    progress.note(
-        f"The model writes {counted(count, 'window')} of calibration text itself. --own-text sets their share."
-    )
-    return _own_windows(loaded, count, options, context)
+    progress.note(f"The model writes {counted(count, 'window')} of calibration text itself.")
+    return _blank_windows(loaded, count, options, context)
 
 
 def _own_window(loaded: LoadedModel, options: DataOptions) -> int:
     return choose_window(loaded.network.traits, options, own_text.WINDOW)
 
 
-def _own_windows(
+def _blank_windows(
     loaded: LoadedModel, count: int, options: DataOptions, context: CalibrationContext
 ) -> list[StoredSample]:
-    windows = own_text.write_windows(loaded.network, loaded.folder, range(count), _own_window(loaded, options), context)
-    return sample_store.store_more(windows, context.folder / "own", math.inf, None)
+    blank = Sample({"input_ids": np.zeros(_own_window(loaded, options), np.int64)})
+    return sample_store.store_more([blank], context.folder / "blank", math.inf, None) * count
 
 
 def _split_off_held_out(

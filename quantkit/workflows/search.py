@@ -166,8 +166,8 @@ def search(
         warn_if_too_little_data(loaded, choices, store, [*calibration_set, *documents], share)
         writes = can_write(loaded.network)
         added = own_windows_beside(loaded, calibration_set, base.own_text, options, context) if writes else documents
-        data = CalibrationData(store, calibration_set, added, [])
-        files = sample_store.write_batches(data.used, context.folder / "calibration")
+        data = CalibrationData(store, calibration_set, added, [], unwritten=writes)
+        files = data.batch_files(context)
         subset = sample_store.take_batches(
             tuning, _SENSITIVITY_FACTOR * calibration.sensitivity_batches(loaded.network)
         )
@@ -180,7 +180,8 @@ def search(
         report_cost_and_check_disk(cost, context)
         for samples in (tuning, *held_out) if on_accuracy else ():
             _check_measurable(on_accuracy, run_trial(loaded, None, samples, context, task, corpus), store)
-        notes = data.notes(context)
+        data = data.written(loaded, context)
+        files, notes = data.batch_files(context), data.notes(context)
         space = measure_search_space(loaded, base, candidates, files, sensitivity_files, context, notes)
         trials = Trials(space, context, architecture, tuning, task, corpus)
         confirmed, confirmation = _choose(trials, on_accuracy, max_bytes, held_out)

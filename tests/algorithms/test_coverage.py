@@ -25,7 +25,7 @@ def warning(cli, tmp_path):
 @pytest.mark.parametrize(("flags", "needed"), [(STATIC, 250), (GPTQ, 500), (FAST, 50)])
 def test_one_sentence_is_too_little_however_often_it_comes(warning, tmp_path, kind, copies, flags, needed):
     (tmp_path / "thin.txt").write_text("Hello there.\n" * copies)
-    assert f"at least {needed} tokens" in warning(kind, *flags, "--data", "thin.txt")
+    assert f"at least {needed} tokens" in warning(kind, *flags, "--data", "thin.txt", "--own-text", 0)
 
 
 def test_the_tokens_are_counted_and_a_limit_is_blamed(warning, tmp_path):

@@ -41,7 +41,9 @@ def test_a_coarse_layer_ranks_first(tmp_path, kind, layer):
     assert sum(layer.share for layer in found.layers) == pytest.approx(1)
 
 
-@pytest.mark.parametrize("options", [{}, {"preset": "accurate", "target": "gguf"}], ids=["plain", "folded"])
+@pytest.mark.parametrize(
+    "options", [{}, {"preset": "accurate", "target": "gguf", "sequential": False}], ids=["plain", "folded"]
+)
 def test_the_figures_are_those_of_eval(tmp_path, llama, options):
     data = {"data": token_rows(tmp_path / "rows.npz"), "limit": 8, "min_context": 8}
     output = quantkit.quantize(llama, tmp_path / "out", **options, **data)

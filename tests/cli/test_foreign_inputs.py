@@ -41,6 +41,6 @@ def test_it_is_refused_as_an_input_and_as_the_float_side(cli, tmp_path, change, 
     before = set(tmp_path.iterdir())
     for command in (("quantize",), ("search", "--max-size", "1MB"), ("eval", "small", "--against")):
         assert cli(*command, "theirs").refused("already quantized", sign)
-    assert cli("run", "theirs", "--prompt", "a").refused("another tool", sign)
+    assert cli("run", "theirs", "--prompt", "a").refused("another tool" if sign != "awq" else "no tensor", sign)
     assert cli("eval", "theirs", "--against", "float").refused("theirs")
     assert set(tmp_path.iterdir()) == before

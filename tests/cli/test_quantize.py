@@ -93,7 +93,7 @@ def test_an_excluded_tensor_is_kept_byte_for_byte(cli, llama):
         (["--preset", "fast", "--max-memory", "1MB", *SMALL], ["--max-memory"]),
         (["--target", "onnx"], ["onnx holds", "causal-lm"]),
         (["--target", "gguf", "--block-size", "64"], ["gguf cannot hold", "blocks of 32"]),
-        (["--target", "gguf", "--rotate"], ["rotated"]),
+        (["--target", "gguf", "--activations", "float"], ["float activations"]),
         (["--target", "compressed-tensors", "--exclude", "k_proj"], ["one matmul"]),
     ],
 )

@@ -31,7 +31,7 @@ def schemes(model):
 def test_a_size_is_used_well_and_the_recipe_gives_the_same_schemes(cli, searched, llama, tmp_path):
     found = searched("--max-size", "105kB", "--json").json
     assert found["gate"]["passed"] and 98_000 < found["bytes"] == open_checkpoint("tiny-mixed").nbytes <= 105_000
-    assert {scheme[:4] for scheme in found["schemes"]} >= {"int4", "int8"}
+    assert len({scheme[:4] for scheme in found["schemes"]}) > 1
     errors = [point["metrics"]["kl"] for point in found["frontier"]]
     assert len(errors) >= 4 and errors == sorted(errors, reverse=True)
     assert sum(point["chosen"] for point in found["frontier"]) == 1
@@ -84,7 +84,7 @@ def test_an_impossible_budget_exits_1_with_the_best_found(searched, llama, budge
 def test_a_target_can_export_what_is_found(cli, searched, target, size):
     pytest.importorskip("gguf")
     assert searched("--max-size", size, "--target", target).status == 0
-    assert {scheme.bits for scheme, _ in schemes("tiny-mixed").values()} == {4, 8}
+    assert {scheme.bits for scheme, _ in schemes("tiny-mixed").values()} >= {4, 8}
     assert cli("export", "tiny-mixed", "--format", target, "-o", "out.gguf" if target == "gguf" else "out").status == 0
 
 

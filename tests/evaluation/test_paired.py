@@ -250,6 +250,7 @@ def test_the_false_alarm_script_runs(tmp_path, monkeypatch, capsys, calibrate):
     flags = [write_model("bert-embeddings", tmp_path / "m"), "--data", tmp_path / "rows.txt", "--limit", 12]
     flags += ["--units", 8, "--trials", 20]
     flags += ["--preset", "fast", "--calibrate", tmp_path / "rows.txt", "--samples", 2] * calibrate
+    flags += ["--calibration-limit", 20] * calibrate
     monkeypatch.syspath_prepend(SCRIPTS)
     monkeypatch.setattr(sys, "argv", ["script", *map(str, flags)])
     assert runpy.run_path(str(SCRIPTS / "baseline_false_alarms.py"))["main"]() == 0

@@ -9,8 +9,13 @@ import quantkit
 from quantkit.architectures.registry import MODEL_TYPES
 
 PACKAGE = Path(quantkit.__file__).parent
-# GGUF's names for its kinds of tokenizer, which are spelled as model types are.
-FORMAT_VOCABULARY = {("formats/gguf/vocabulary.py", name) for name in ("llama", "gpt2", "bert")}
+# GGUF's names for its kinds of tokenizer and its architectures, which are spelled as model types are.
+FORMAT_VOCABULARY = {
+    *(("formats/gguf/vocabulary.py", name) for name in ("llama", "gpt2", "bert")),
+    *(("formats/gguf/tokenizer_files.py", name) for name in ("llama", "gpt2")),
+    *(("formats/gguf/rotation.py", name) for name in ("llama", "qwen3")),
+    ("formats/gguf/writer.py", "llama"),
+}
 
 
 def modules_outside(*folders):

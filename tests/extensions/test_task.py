@@ -95,5 +95,5 @@ def test_a_baseline_that_could_check_nothing_is_refused(cli, models):
 
 def test_a_task_that_is_unknown_or_does_not_fit_is_refused(cli, models, tmp_path):
     assert cli("eval", models["int8"], "--task", "last-tokens").refused("last-tokens", "last-token")
-    assert cli("eval", models["int8"], "--task", "embeddings").refused("does not fit", "causal-lm, last-token")
+    assert cli("eval", models["int8"], "--task", "embeddings").refused("does not fit", "generation, last-token")
     assert cli("eval", quantized_pair(tmp_path / "bert", "bert"), *TASK).refused("last-token does not fit")

@@ -84,7 +84,7 @@ def shifted(values):
         ("yarn", {"llama.rope.scaling.type": None}, "takes to be 'linear'"),
         ("yarn", {"llama.rope.scaling.original_context_length": None}, "takes to be 1024, not 256"),
         ("yarn", {"llama.rope.scaling.attn_factor": None, "llama.rope.scaling.yarn_attn_factor": 1.3}, "attn_factor"),
-        ("bpe", {"prism.hadamard.version": 1}, "'prism.hadamard.version' may change"),
+        ("bpe", {"prism.hadamard.version": 1}, "'prism.hadamard.version', which may change"),
         ("bpe", {"prism.hadamard.sign_mode": "identity"}, "may change"),
         ("bpe", {"llama.logit_scale": 2.0}, "'llama.logit_scale' may change"),
         ("bpe", {"fork.rotated": True}, "'fork.rotated' may change"),

@@ -53,7 +53,8 @@ def test_a_rounded_scale_is_exact_in_its_type_and_never_zero(dtype):
 @pytest.mark.parametrize(("peak", "bits"), [(5e-4, 8), (2e-5, 4)])
 def test_tiny_weights_get_f16_scales_for_gguf(tmp_path, preset, peak, bits):
     weight = with_peak(tmp_path / "float", peak)
-    quantkit.quantize(tmp_path / "float", tmp_path / "small", target="gguf", preset=preset, bits=bits, limit=1)
+    options = {"preset": preset, "bits": bits, "limit": 1, "sequential": False}  # which would move the weights
+    quantkit.quantize(tmp_path / "float", tmp_path / "small", target="gguf", **options)
     assert exported(tmp_path, "gguf").is_file()
     small = open_checkpoint(tmp_path / "small")
     restored = small.tensors[DOWN].load().dequantize()

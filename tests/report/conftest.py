@@ -37,5 +37,8 @@ def rendered(tmp_path_factory):
         quantkit.evaluate(rows, data=home / "rows.csv", report=files("rows"), **options)
         quantkit.evaluate(quantized_pair(home / "lm"), window=32, limit=8, report=files("tokens"), cache=False)
         quantkit.evaluate(quantized_pair(home / "vit", "vit"), limit=4, report=files("images"), cache=False)
+        texts, other = {"data": home / "rows.csv"}, quantkit.quantize(home / "classifier", home / HOSTILE[1], bits=4)
+        quantkit.compare([rows, other], report=files("comparison"), require="kl<=1e-12", **texts)
+        quantkit.evaluate(home / "lm/small", task="generation", report=files("answers"), cache=False, **texts)
         quantkit.batch(home, home / "out", report=files("batch"), cache=False)
     return home

@@ -60,7 +60,8 @@ def test_a_job_gives_what_the_two_commands_give(cli, jobs):
     by_hand = quantkit.quantize("lm", "a/b/c", preset="fast", data=jobs / "text.txt", limit=2, window=32)
     assert contents(by_hand) == contents(Path(fast["output"]))
     report = quantkit.evaluate(by_hand, data=jobs / "text.txt", window=32, limit=6, require="kl<=0.5")
-    assert report.to_dict() | {"model": "lm-fast"} == fast["report"]
+    assert report.to_dict() | {"model": "lm-fast", "warnings": fast["report"]["warnings"]} == fast["report"]
+    assert set(report.warnings) <= set(fast["report"]["warnings"])  # A job has those of quantizing too.
     assert json.loads(Path("quantkit-batch/lm-fast/report.json").read_text()) == fast["report"]
 
 

@@ -211,6 +211,7 @@ def calibration_cost(
         work += _HESSIAN * rows * sum(size * share for size, share in outputs) + 2 * _head_work(network, rows)
         passes += _BACKWARD_PASSES
         states += len(stages) * memory.state_bytes(network, rows) + 4 * sum(size for size, _ in outputs)
+    states += 4 * sum(file.stat().st_size for file in batch_files)  # these, and the samples that they are made of
     running = _parallel(work + passes * _body_work(network, rows), context.backend.threads)
     return cost + running + Cost(memory=calibration_memory(loaded, choices, batch_ratio, context), scratch=states)
 

@@ -52,12 +52,13 @@ def open_questions(folder: Path, traits: Traits, options: DataOptions) -> Sample
     table, encoder = _flattened(table_at(path, options)), SentenceEncoder(folder, traits, options)
     columns = Columns(table, options)
     found = columns.by_name(_ROLES)
-    if not table.named and len(table.columns) > 1:
-        found = dict(zip(_ROLES, range(len(table.columns)), strict=False)) | found
+    if len(table.columns) > 1 and not (table.named and {"text", "pair"} <= found.keys()):  # any pair of texts
+        pairs = Columns(table, options).texts(_ROLES["label"]).columns
+        found = pairs if "pair" in pairs else found
+    if "pair" not in found or len(table.columns) == 1:
+        raise InputError(f"{table.path}: a question needs its context. Name that column with --pair-column.")
     if "text" not in found:
         raise columns.unclear("questions", "--text-column")
-    if "pair" not in found:
-        raise InputError(f"{table.path}: a question needs its context. Name that column with --pair-column.")
     layout = columns.task_layout(found, "If it holds the answers, give --label-column.")
 
     def answers_of(cell: object, where: str) -> tuple[str, ...] | None:

@@ -107,7 +107,7 @@ def _hash_corpus(collection: Collection, log: ReadLog) -> set[str]:
         if (query := collection.queries.get(name)) and text.endswith(query.text) and not query.gains.get(name):
             copies.add(name)
     if log.details.get("documents", 0) < 2:
-        raise InputError("Retrieval needs at least two documents to rank. Check --data.")
+        raise InputError("--data holds fewer than two passages with a query, so there is nothing to rank.")
     return copies
 
 

@@ -7,13 +7,18 @@ import contextlib
 import json
 import os
 import warnings
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from quantkit.base.errors import InputError, brief
 from quantkit.data.options import DataOptions
 from quantkit.data.readers.dataset_folders import open_dataset
-from quantkit.data.readers.tables import Table, open_table
+from quantkit.data.readers.tables import Row, Table, open_table
+from quantkit.data.stream import ReadLog
+
+_SPREADSHEETS = (".csv", ".tsv", ".tab")
 
 
 def data_path(options: DataOptions, task: str, layout: str) -> Path:
@@ -31,7 +36,17 @@ def table_at(path: Path, options: DataOptions, purpose: str = "evaluation") -> T
     """A file, or the split of a data set's folder that serves the purpose."""
     if (table := open_dataset(path, (), options, purpose) if path.is_dir() else open_table(path, options)) is None:
         raise InputError(f"{path}: holds no table. Give a CSV, JSON or Parquet file.")
-    return table
+    if path.suffix.lower() not in _SPREADSHEETS:
+        return table
+
+    def rows(log: ReadLog) -> Iterator[Row]:
+        """Spaces around a spreadsheet's cell are by chance, and would change a prompt's tokens."""
+        return (
+            Row(where, [cell.strip(" ") if isinstance(cell, str) else cell for cell in cells])
+            for where, cells in table.rows(log)
+        )
+
+    return replace(table, rows=rows)
 
 
 def structured(cell: Any) -> Any:

@@ -17,6 +17,7 @@ import numpy as np
 
 from quantkit.architectures import Config
 from quantkit.architectures.build import LoadedModel, build
+from quantkit.architectures.from_gguf import GGUF_MODEL_TYPES, family_config
 from quantkit.architectures.model_type import ModelType
 from quantkit.architectures.registry import MODEL_TYPES
 from quantkit.base import atomic
@@ -29,15 +30,6 @@ from quantkit.formats.gguf.layout import ROPE_FACTORS
 from quantkit.formats.gguf.reader import FLOAT_KINDS, dequantize, open_gguf
 from quantkit.formats.gguf.tokenizer_files import tokenizer_files
 
-# The model type of each architecture. Those of `llama` with experts and of `olmo2` with windows are set apart below.
-_MODEL_TYPES = {
-    **{
-        name: name
-        for name in ("llama", "qwen2", "qwen3", "granite", "granitemoe", "gemma2", "phi3", "olmo2", "smollm3")
-    },
-    "qwen3moe": "qwen3_moe",
-    "gemma3": "gemma3_text",
-}
 _CONFIG_KEYS = {
     "block_count": "num_hidden_layers", "context_length": "max_position_embeddings", "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size", "expert_feed_forward_length": "moe_intermediate_size",
@@ -75,7 +67,7 @@ class _Dequantized(ComputedTensor):
 
 
 def stands_alone(path: Path) -> bool:
-    return str(read_container(path).metadata.get("general.architecture")) in _MODEL_TYPES
+    return str(read_container(path).metadata.get("general.architecture")) in GGUF_MODEL_TYPES
 
 
 def load_gguf(path: Path, require_float: bool = False) -> LoadedModel:
@@ -83,10 +75,10 @@ def load_gguf(path: Path, require_float: bool = False) -> LoadedModel:
     container = read_container(path)
     if require_float and (kinds := {each.kind for each in container.tensors.values()}.difference(FLOAT_KINDS)):
         raise InputError(f"{path}: already quantized ({', '.join(sorted(kinds))}). Give an F16, BF16 or F32 file.")
-    if (architecture := str(container.metadata.get("general.architecture"))) not in _MODEL_TYPES:
+    if (architecture := str(container.metadata.get("general.architecture"))) not in GGUF_MODEL_TYPES:
         raise InputError(
-            f"{path}: by itself, quantkit reads a GGUF file of the architectures {', '.join(_MODEL_TYPES)}, and this "
-            f"is {brief(architecture)}. Name its safetensors model with --against."
+            f"{path}: by itself, quantkit reads a GGUF file of the architectures {', '.join(GGUF_MODEL_TYPES)}, "
+            f"and this is {brief(architecture)}. Name its safetensors model with --against."
         )
     config = _config(path, container, architecture)
     files = {"config.json": config} | tokenizer_files(path, container.metadata)
@@ -111,20 +103,15 @@ def _config(path: Path, container: Container, architecture: str) -> dict[str, An
     head_dim = stated.count("attention.key_length", stated.count("embedding_length") // heads)
     config: dict[str, Any] = {"num_key_value_heads": heads, "head_dim": head_dim, "rope_theta": 10000.0}
     config |= {name: keys[key] for key, name in _CONFIG_KEYS.items() if keys.get(key)}
-    kind = "mixtral" if architecture == "llama" and keys.get("expert_count") else _MODEL_TYPES[architecture]
-    window, pattern = keys.get("attention.sliding_window"), keys.get("attention.sliding_window_pattern")
-    if isinstance(pattern, list):
+    config |= family_config(architecture, keys, stated.count("embedding_length") // heads, head_dim)
+    if isinstance(pattern := keys.get("attention.sliding_window_pattern"), list):
         config["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
     ends = (keys.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom"))
-    is_gemma_27b = (kind, keys.get("block_count")) in (("gemma2", 46), ("gemma3_text", 62))
     return config | {
-        "model_type": "olmo3" if kind == "olmo2" and window else kind,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
-        "sliding_window": window if window and kind != "phi3" else None,
-        "query_pre_attn_scalar": stated.count("embedding_length") // heads if is_gemma_27b else head_dim,
         "partial_rotary_factor": stated.count("rope.dimension_count", head_dim) / head_dim,
         "norm_topk_prob": True,
         "rope_scaling": _rope_scaling(stated, tensors),

@@ -35,6 +35,10 @@ def test_flips_count_both_ways_and_unlabelled_rows_are_only_compared():
     assert result.metrics["flips"].value == 4 / 20
     assert result.metrics["top1_agreement"].value == 16 / 25
     assert "3 turned wrong and 1 right" in result.sentence
+    assert result.changed[0].pop("candidates") == [
+        ["yes", pytest.approx(0.982, abs=1e-3), pytest.approx(0.018, abs=1e-3)],
+        ["no", pytest.approx(0.018, abs=1e-3), pytest.approx(0.982, abs=1e-3)],
+    ]
     assert result.changed[0] | {"change": 0} == {
         **{"change": 0, "kind": "text", "input": "row 0"},
         **{"float": "yes 98.2%", "quantized": "no 98.2%", "label": "yes"},
@@ -88,7 +92,7 @@ def test_a_reranker_has_a_kl_and_is_judged_by_ranks():
     result = scores(TASK, rows([0.0, 1.5, 2.0, 3.0, 4.0]), before, before[[0, 1, 2, 4, 3]], labels=("score",))
     assert result.metrics["kl"].value > 0.01
     assert result.metrics["sqnr_db"].value == pytest.approx(10 * math.log10(19 / 2))
-    assert (result.original, result.quantized) == ({"spearman": pytest.approx(1)}, {"spearman": pytest.approx(0.9)})
+    assert [side["spearman"] for side in (result.original, result.quantized)] == pytest.approx([1, 0.9])
     relevant = scores(TASK, rows([0.0, 0.0, 1.0, 1.0, 0.0]), before, before, labels=("score",))
     assert relevant.original["accuracy"] == 0.8
 

@@ -103,6 +103,11 @@ def test_each_layout_reads_alike(models, tmp_path, name, suffix):
     ]
 
 
+def test_spaces_around_a_spreadsheet_s_cells_are_dropped(models, tmp_path):
+    (tmp_path / "x.csv").write_text("question, A, B, answer\nWhy? , x, y z , B\n")
+    assert read(models, tmp_path / "x.csv") == [("Why?\nA. x\nB. y z\nAnswer:", [" A", " B"], 1)]
+
+
 def test_prompts(models, tmp_path):
     rows = [{"question": q, "choices": ["x", "y z"], "answer": a} for q, a in (("One?", 1), ("Two?", 0))]
     file, mmlu = (
