@@ -58,10 +58,12 @@ RECIPES: dict[str, dict[str, Any]] = {
     "plain": {},
     "fast": {"preset": "fast"},
     "accurate": {"preset": "accurate"},
+    "best": {"preset": "best"},
     "search": {"max_size": "105MB"},
     "int4-accurate": {"preset": "accurate", "bits": 4},
+    "int4-best": {"preset": "best", "bits": 4},
 }
-PRESETS = ("plain", "fast", "accurate")
+PRESETS = ("plain", "fast", "accurate", "best")
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -53,6 +54,8 @@ class CustomMetric:
         keys, count = [key for key, _ in entries], len(entries)
         labels, *sides = (_column(column) for column in zip(*(row for _, row in entries), strict=True))
         first, second = (self._call(side, labels, np.arange(count)) for side in sides)
+        if not np.isfinite([first, second]).all():
+            raise InputError(f"--metric: {self.name} returned NaN or infinity, on outputs that are finite.")
         groups, flips = np.arange(count) % _GROUPS, {}
         others = [np.flatnonzero(groups != group) for group in range(min(count, _GROUPS))] if count > 1 else []
         if first.ndim:
@@ -85,13 +88,10 @@ class CustomMetric:
         except Exception as error:
             plain = InputError(f"--metric: {self.name}(outputs, labels) raised {type(error).__name__}: {error}")
             raise user_code_error(error, "--metric") or plain from error
-        try:
-            values = np.asarray(result, np.float64)
-        except (TypeError, ValueError):
-            values = np.array(math.nan)
-        if values.shape not in ((), rows.shape) or np.isnan(values).all():
-            raise InputError(f"--metric: {self.name} must return a number, or one for each row, not {brief(result)}.")
-        return values
+        with contextlib.suppress(TypeError, ValueError):
+            if result is not None and (values := np.asarray(result, np.float64)).shape in ((), rows.shape):
+                return values
+        raise InputError(f"--metric: {self.name} must return a number, or one for each row, not {brief(result)}.")
 
 
 def _column(values: Sequence[Any]) -> Any:

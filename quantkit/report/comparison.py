@@ -12,15 +12,16 @@ LEGEND = "A model beats those whose numbers it lists: a paired t-test finds the 
 
 
 def shown_metrics(data_set: Document) -> list[tuple[str, str | None]]:
-    """The main error, and the first score of each model's own: each as its title, and the metric that is tested."""
+    """The main error, the first score and any of `--metric`: each as its title, and the metric that is tested."""
     report = data_set["reports"][0]
     figures = [name for name in report["float"] if name not in ("bytes", "bits_per_weight")]
+    figures = [name for index, name in enumerate(figures) if not index or not text.description(name)]
     tested = {verdict["metric"] for verdict in data_set["verdicts"]}
     changes = {
         name: next((each for each in (f"{name}_delta", f"{name}_ratio") if each in tested), None) for name in figures
     }
     main = text.main_error(report)
-    return [(main, main if main in tested else None), *list(changes.items())[:1]]
+    return [(main, main if main in tested else None), *changes.items()]
 
 
 def beaten(data_set: Document, model: str, metric: str | None) -> list[str]:

@@ -6,7 +6,7 @@ from quantkit.report import plots
 from support.browser import chromium, find_chromium
 from support.reports import HOSTILE
 
-PLOTS = {"weights": 2, "rows": 4, "tokens": 4, "images": 4, "batch": 8, "comparison": 7, "answers": 3}
+PLOTS = {"weights": 2, "rows": 4, "tokens": 4, "images": 4, "batch": 8, "comparison": 3, "answers": 3}
 UNFOLD = "document.querySelectorAll('details').forEach(part => part.open = true)"
 DRAWN = """[...document.querySelectorAll('svg.plot')].filter(plot => [...plot.querySelectorAll('rect, circle')].some(
     mark => mark.getBoundingClientRect().width > 0 && mark.getBoundingClientRect().height > 5)).length"""

@@ -98,7 +98,11 @@ class Tokenizer:
             # Half a word may be split unlike the whole, so a shorter start of the text may have these tokens too.
             found = bisect.bisect_left(range(len(text)), True, key=is_past)
             word = len(text[:found]) - len((text[:found].split() or [""])[-1][-_WORD_CHARACTERS:])
-            return next(filter(is_past, range(word, found)), found)
+            end = next(filter(is_past, range(word, found)), found)
+            # An unknown word has its token from its first unknown character on, and an accent may have none.
+            while text[end : end + 1].strip() and self.encode(text[: end + 1], False) == ids[:count]:
+                end += 1
+            return end
 
         return text[end_of(start) : end_of(stop)].strip()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -47,8 +48,8 @@ class Collection:
 
 def read_collection(options: DataOptions, log: ReadLog) -> Collection:
     path = data_path(options, "retrieval", "a folder in BEIR's layout, or a table of queries and passages")
-    if path.parent.name.lower() == "qrels":
-        return _beir(path.parent.parent, path, options, log)
+    if (whole := Path(os.path.normpath(path.absolute()))).parent.name.lower() == "qrels":
+        return _beir(whole.parent.parent, whole, options, log)
     if path.is_dir() and any(_parts(path, name) for name in ("corpus", "queries", "qrels")):
         return _beir(path, _part(path, "qrels"), options, log)
     return _pairs(table_at(path, options), options, log)

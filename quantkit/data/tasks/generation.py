@@ -26,7 +26,7 @@ from quantkit.data.stream import ReadLog, SampleStream
 from quantkit.data.tasks import prompts
 from quantkit.data.tasks.options import TaskOptions
 from quantkit.data.tasks.prompts import Prompter, turn
-from quantkit.data.tasks.rows import data_path, reference_texts, table_at
+from quantkit.data.tasks.rows import data_path, is_json, reference_texts, table_at
 
 _ROLES = {
     "text": (*names.MESSAGES, *names.SOURCE, "text"),
@@ -112,6 +112,7 @@ def open_prompts(folder: Path, traits: Traits, options: DataOptions, task: TaskO
 
 def _requests(options: DataOptions, task: TaskOptions, table: Table, log: ReadLog) -> Iterator[_Request]:
     layout = _layout(table, options, task)
+    is_plural = "label" in layout.columns and table.columns[layout.columns["label"]].lower().endswith("s")
     for where, cells in layout.rows(log):
         is_conversation = holds_messages(cells.get("text")) and task.template is None
         prompt = prompts.fill_template(task.template, cells, where) if task.template else cells["text"]
@@ -128,12 +129,19 @@ def _requests(options: DataOptions, task: TaskOptions, table: Table, log: ReadLo
         if holds_messages(given := cells.get("label")):
             replies = parse_messages(given, where)[-1:]
         elif not names.is_empty(given):
-            replies = [turn("assistant", text) for text in reference_texts(given, where)]
+            # JSON text is the very answer that is wanted, unless its column's name says that it lists several.
+            is_whole = isinstance(given, str) and is_json(given) and not is_plural
+            replies = [
+                turn("assistant", text) for text in ([str(given)] if is_whole else reference_texts(given, where))
+            ]
         if "label" in cells and not replies:
             log.count("unlabelled")
         replies = [{key: value for key, value in each.items() if value or key != "tool_calls"} for each in replies]
         tools = read_tools(cells.get("tools"), messages, where) or None
-        yield _Request(where, messages, replies, tools, is_conversation or bool(tools) or len(messages) > 2)
+        is_conversation = is_conversation or bool(tools) or len(messages) > 2
+        if is_conversation and task.shots and not task.chat:
+            raise InputError(f"{where}: a conversation, so --shots needs --chat here.")
+        yield _Request(where, messages, replies, tools, is_conversation)
 
 
 def _layout(table: Table, options: DataOptions, task: TaskOptions) -> ColumnLayout:

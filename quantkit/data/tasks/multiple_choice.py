@@ -29,13 +29,13 @@ from quantkit.data.tasks.prompts import Prompter, turn
 from quantkit.data.tasks.rows import cell_text, data_path, structured, table_at
 
 _ROLES = {
-    "text": ("question", "goal", "questionstem", "query", "prompt", "ctx"),
+    "text": ("question", "goal", "questionstem", "query", "prompt"),
     "pair": ("choices", "options", "endings", "answers"),
     "label": ("answerkey", "answeridx", "answerindex", "answer", "label", "gold", "target", "correct", "correctanswer"),
     "context": ("context", "passage", "article"),
     "subject": ("subject",),
 }
-_CHOICE_COLUMN = re.compile(r"(sol|choice|option|ending|answer|op|)([a-j]|\d)")
+_CHOICE_COLUMN = re.compile(r"(sol|choice|option|ending|answer|op|)([a-j]|\d\d?)")
 _MMLU_SYSTEM = "The following are multiple choice questions (with answers) about {}.\n\n"
 _HEAD_ROWS = 200
 
@@ -63,8 +63,10 @@ def open_multiple_choice(folder: Path, traits: Traits, options: DataOptions, tas
         choose_window(traits, options, prompts.DEFAULT_WINDOW),
     )
 
+    form = _label_form(_layout(table, options, task), ReadLog())
+
     def read(log: ReadLog) -> Generator[Sample, None, None]:
-        shots, questions = prompts.take_shots(partial(_questions, options, task), table, options, task, log)
+        shots, questions = prompts.take_shots(partial(_questions, options, task, form), table, options, task, log)
         examples = []
         for shot in shots:
             if shot.label is None:
@@ -96,11 +98,12 @@ def open_multiple_choice(folder: Path, traits: Traits, options: DataOptions, tas
     return SampleStream(read, options, "question", table.estimate, scoring)
 
 
-def _questions(options: DataOptions, task: TaskOptions, table: Table, log: ReadLog) -> Iterator[_Question]:
+def _questions(options: DataOptions, task: TaskOptions, form: str, table: Table, log: ReadLog) -> Iterator[_Question]:
+    """`form` is that of the data's answers, which a file of shots is taken to share where it can."""
     layout = _layout(table, options, task)
     template = task.template or _default_template(layout)
     log.details["template"] = template
-    find_label = _label_form(layout, log)
+    find_label = _LABEL_FORMS[_label_form(layout, log, form)]
     for where, cells in layout.rows(log):
         texts, marks = _choices(cells, where)
         label = None
@@ -136,7 +139,7 @@ def _layout(table: Table, options: DataOptions, task: TaskOptions) -> ColumnLayo
     if "pair" not in found:
         matches = {index: _CHOICE_COLUMN.fullmatch(names.normalize(name)) for index, name in enumerate(table.columns)}
         numbered = sorted(
-            (match[2], index) for index, match in matches.items() if match and index not in found.values()
+            (match[2].zfill(2), index) for index, match in matches.items() if match and index not in found.values()
         )
         found |= {f"choice {number}": index for number, (_, index) in enumerate(numbered, 1)}
     provided = ["choices", *["question"] * ("text" in found)]
@@ -155,7 +158,7 @@ def _default_template(layout: ColumnLayout) -> str:
     context = "{context}\n" * ("context" in layout.columns)
     if named & {"subject", "a"} or not layout.table.named:
         return context + "{question}\n{choices}\nAnswer:"
-    return "{question}" if "ctx" in named else context + "Question: {question}\nAnswer:"
+    return context + "Question: {question}\nAnswer:"
 
 
 def _choices(cells: Mapping[str, Any], where: str) -> tuple[list[str], list[str]]:
@@ -187,19 +190,30 @@ def _position(cell: object, among: list[str]) -> int | None:
     return next((index for index, each in enumerate(among) if each.strip().casefold() == wanted), None)
 
 
+def _text_position(cell: object, texts: list[str]) -> int | None:
+    found = _position(cell, texts)
+    return _position({"true": "yes", "false": "no"}.get(str(cell).lower(), ""), texts) if found is None else found
+
+
 _LABEL_FORMS: dict[str, _LabelForm] = {
     "marks": lambda cell, texts, marks: _position(cell, marks),
     "numbers from 0": lambda cell, texts, marks: _position(cell, [str(n) for n in range(len(texts))]),
     "letters": lambda cell, texts, marks: _position(str(cell).strip(" ()."), list(ascii_uppercase[: len(texts)])),
-    "texts": lambda cell, texts, marks: _position(cell, texts),
+    "texts": lambda cell, texts, marks: _text_position(cell, texts),
     "numbers from 1": lambda cell, texts, marks: _position(cell, [str(n + 1) for n in range(len(texts))]),
 }
 
 
-def _label_form(layout: ColumnLayout, log: ReadLog) -> _LabelForm:
+def _label_form(layout: ColumnLayout, log: ReadLog, preferred: str = "marks") -> str:
     """How the answers name their choice: the first form of those that fit the most of the table's first rows."""
     head = [(cells.get("label"), *_choices(cells, at)) for at, cells in islice(layout.rows(ReadLog()), _HEAD_ROWS)]
-    form = max(_LABEL_FORMS, key=lambda name: sum(_LABEL_FORMS[name](*row) is not None for row in head))
+    labels = {name: [_LABEL_FORMS[name](*row) for row in head] for name in (preferred, *_LABEL_FORMS)}
+    form = min(labels, key=lambda name: labels[name].count(None))
     if "label" in layout.columns:
         log.details["answers_as"] = form
-    return _LABEL_FORMS[form]
+    rivals = (
+        name for name, each in labels.items() if each != labels[form] and each.count(None) == labels[form].count(None)
+    )
+    if form != "marks" and (rival := next(rivals, None)):
+        log.warn(f"the answers are read as {form}, and could be {rival} too. Letters would leave no doubt.")
+    return form

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +20,7 @@ from quantkit.data.readers.tables import Row, Table, open_table
 from quantkit.data.stream import ReadLog
 
 _SPREADSHEETS = (".csv", ".tsv", ".tab")
+_PRINTED_PART = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[\d.]+)(\s+(?=['"\d-]))?|array\(|,\s*dtype=[^)]*""")
 
 
 def data_path(options: DataOptions, task: str, layout: str) -> Path:
@@ -50,15 +52,31 @@ def table_at(path: Path, options: DataOptions, purpose: str = "evaluation") -> T
 
 
 def structured(cell: Any) -> Any:
-    """A cell, or the list or dict whose text it is: a CSV file holds those as JSON, or as Python prints them."""
+    """A cell, or the list or dict whose text it is: a CSV file holds those as JSON, or as pandas prints them."""
     if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
         return cell
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _printed):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             with warnings.catch_warnings(action="ignore"):  # of invalid escapes
                 value = parse(cell.strip())
             return value if isinstance(value, list | dict) else cell
     return cell
+
+
+def _printed(text: str) -> Any:
+    """A list or dict as Python prints it, where each list may be a NumPy array: `['a' 'b']` or `array([1, 2])`."""
+
+    def as_python(match: re.Match[str]) -> str:
+        return match[1] + "," * bool(match[2]) if match[1] else "(" * (match[0] == "array(")
+
+    return ast.literal_eval(_PRINTED_PART.sub(as_python, text))
+
+
+def is_json(text: str) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
 
 
 def cell_text(cell: object, what: str, where: str) -> str:

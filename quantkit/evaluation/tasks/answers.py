@@ -13,7 +13,7 @@ import numpy as np
 from quantkit.evaluation.paired_scores import Score
 from quantkit.evaluation.tasks.scoring import EXACT_MATCH, WORD_F1, word_f1
 
-_NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?"
+_NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)"
 _GSM8K_ENDING = re.compile(rf"^#### *({_NUMBER})\s*\Z", re.MULTILINE)
 _ORDERS, _BETA = 6, 2  # sacreBLEU's defaults
 
@@ -34,15 +34,17 @@ def answer_statistics(text: str, references: Sequence[str], pattern: str | None)
     if pattern is None and all(map(_GSM8K_ENDING.search, references)):
         pattern = _NUMBER
     answer = _extracted(text, pattern)
-    wanted = [found if (found := _extracted(each, pattern)) is not None else each for each in references]
+    wanted = [_extracted(each, _GSM8K_ENDING) or _extracted(each, pattern) or each for each in references]
+    is_exact = answer is not None and _plain(answer) in map(_plain, wanted)
+    are_numbers = all(isinstance(_plain(each), Decimal) for each in (answer or "", *wanted))
     return {
-        EXACT_MATCH: (answer is not None and _plain(answer) in map(_plain, wanted), 1),
-        WORD_F1: (0 if answer is None else word_f1(answer, wanted), 1),
+        EXACT_MATCH: (is_exact, 1),
+        WORD_F1: (is_exact if answer is None or are_numbers else word_f1(answer, wanted), 1),
         CHRF: max((_ngram_statistics(text, each) for each in references), key=lambda row: float(_chrf(np.array(row)))),
     }
 
 
-def _extracted(text: str, pattern: str | None) -> str | None:
+def _extracted(text: str, pattern: str | re.Pattern[str] | None) -> str | None:
     """The pattern's last match, or that match's first group that took part."""
     if pattern is None:
         return text

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.data import load_tokenizer
+from quantkit.data import DataOptions, load_tokenizer
 from quantkit.data.preprocess.tool_calls import ToolCall, are_same, are_valid, calls_in_text
+from quantkit.data.tasks.options import TaskOptions
 from quantkit.evaluation.language_runners import NO_TOKEN, GenerationRunner
 from quantkit.evaluation.memory import MemoryPlan
+from quantkit.evaluation.tasks import task_for
 from quantkit.evaluation.tasks.answers import answer_statistics
 from quantkit.evaluation.tasks.scoring import EXACT_MATCH, WORD_F1
 from support.reports import HOSTILE, valid
@@ -42,6 +44,21 @@ def test_batches_answer_as_single_prompts_do(tmp_path, kind):
         assert before[at][:shared] == after[at][:shared] and before[at][: shared + 1] != after[at][: shared + 1]
 
 
+def test_references_that_look_like_lists(models, tmp_path):
+    def references(**row):
+        task = task_for(quantkit.load(models[0]).network.traits, models[0], TaskOptions("generation"))
+        return next(
+            iter(task.samples(DataOptions(write_rows(tmp_path / "x.csv", [{"prompt": "a b"} | row]))))
+        ).references
+
+    assert references(answer='["a", "b"]') == ('["a", "b"]',)
+    assert references(answers='["a", "b"]') == references(answer=np.array(["a", "b"], object)) == ("a", "b")
+    assert references(answer={"text": np.array(["it's 1 2", "b"], object), "start": np.array([0, 4], "i4")}) == (
+        "it's 1 2",
+        "b",
+    )
+
+
 def test_an_answer_ends_at_a_stop_text(models, tmp_path):
     whole = quantkit.run(models[0], PROMPTS[0], max_new_tokens=30)["text"]
     stop = next(mark for mark in whole[5:] if mark.isascii() and mark.isalpha() and whole.index(mark) >= 5)
@@ -67,10 +84,12 @@ def test_a_streamed_model_and_one_with_no_cache_give_the_same_figures(models, tm
 @pytest.mark.parametrize(
     ("answer", "references", "pattern", "exact", "f1"),
     [
-        ("So 9 * 2 = $1,800.00.", ["9 * 200 = 1800\n#### 1800"], None, True, 0),
-        ("It is 18 or -18", ["#### 18"], None, False, 1),
+        ("So 9 * 2 = $1,800.00.", ["9 * 200 = 1800\n#### 1800"], None, True, 1),
+        ("It is 18 or -18", ["#### 18"], None, False, 0),
         ("no number", ["#### 18"], None, False, 0),
-        ("3.5", ["35"], None, False, 1),
+        ("3.5", ["35"], None, False, 0),
+        ("about .5", ["#### 5"], None, False, 0),
+        ("The answer is 18. Or 2", ["So 9 + 9\n#### 18"], r"answer is (\d+)", True, 1),
         (" the  Old boat.", ["a ship", "The old boat"], None, True, 1),
         ("an old red boat", ["the old boat"], None, False, 0.8),
         ("Answer: (B). Answer: (C)", ["C"], r"Answer: \((\w)\)", True, 1),

@@ -108,6 +108,17 @@ def test_spaces_around_a_spreadsheet_s_cells_are_dropped(models, tmp_path):
     assert read(models, tmp_path / "x.csv") == [("Why?\nA. x\nB. y z\nAnswer:", [" A", " B"], 1)]
 
 
+def test_shots_name_their_answers_as_the_data_does(models, tmp_path):
+    rows = [{"question": "Q", **{f"choice{n}": f"c{n}" for n in range(1, 11)}, "answer": answer} for answer in (1, 10)]
+    data, shots = write_rows(tmp_path / "x.jsonl", rows), write_rows(tmp_path / "shots.jsonl", rows[:1])
+    context, choices, answer = read(models, data, shots=1, shots_data=shots)[1]
+    assert context.startswith("Question: Q\nAnswer: c1\n") and choices[answer] == " c10"
+    with pytest.warns(quantkit.QuantkitWarning, match="read as numbers from 0, and could be numbers from 1"):
+        read(models, shots)
+    truth = write_rows(tmp_path / "y.jsonl", [{"question": "Q", "choices": ["Yes", "No"], "answer": True}])
+    assert read(models, truth)[0][2] == 0
+
+
 def test_prompts(models, tmp_path):
     rows = [{"question": q, "choices": ["x", "y z"], "answer": a} for q, a in (("One?", 1), ("Two?", 0))]
     file, mmlu = (
