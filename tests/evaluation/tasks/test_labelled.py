@@ -20,10 +20,7 @@ def test_an_answer_is_cut_from_the_context_as_written(tmp_path):
     assert tokenizer.text_of_span(text, 0, count) == text
     start, stop = (len(tokenizer.encode(each, False)) for each in ("The  Boat (", "The  Boat (3.5 m"))
     assert tokenizer.text_of_span(text, start, stop) == "3.5 m"
-    assert (
-        tokenizer.text_of_span("the \u0110\u1eb1ng river", start := len(tokenizer.encode("the", False)), start + 1)
-        == "\u0110\u1eb1ng"
-    )
+    assert tokenizer.text_of_span("the \u0110\u1eb1ng river", 1, 2) == "\u0110\u1eb1ng"  # one unknown token
 
 
 def test_answers_are_scored_in_each_layout_and_past_the_window(tmp_path):
