@@ -33,6 +33,15 @@ GGUF_SCHEMES = {
 }
 VLLM_SCHEMES = ("W8A8", "FP8", "W4A16", "NVFP4", "MXFP4")
 PRESETS = ("plain", "accurate", "best")
+# Each step on the way from `plain` to `best`: what it adds, and its options where it is no preset.
+STEPS: dict[str, tuple[str, dict[str, Any]]] = {
+    "plain": ("searched scales: `plain`", {}),
+    "fast": ("SmoothQuant, folded: `fast`", {}),
+    "gptq": ("GPTQ", {"preset": "accurate", "sequential": False, "own_text": 0}),
+    "own-text": ("the model's own text", {"preset": "accurate", "sequential": False}),
+    "accurate": ("QEP: `accurate`", {}),
+    "best": ("YAQA, GuidedQuant and twice the data: `best`", {}),
+}
 HEADLINES = ("Q8_0", "Q4_K_M", "IQ4_XS", "Q4_0", "FP8", "W4A16")
 WINDOWS, IMATRIX_WINDOWS = 8, 32
 PROSE_TOPICS = ("execmodel", "compound", "specialnames")
@@ -57,6 +66,8 @@ class Bench:
                 for name in ("llama.cpp", "imatrix"):
                     yield f"{model}/{scheme}/{name}", partial(self.llama_quantize, model, scheme, name)
                 yield from ((f"{model}/{scheme}/{name}", partial(self.ours, model, scheme, name)) for name in PRESETS)
+        for name in STEPS.keys() - PRESETS:
+            yield f"smollm2/Q4_0/{name}", partial(self.ours, "smollm2", "Q4_0", name)
         for scheme in VLLM_SCHEMES:
             for tool in (tool for tool, schemes in vllm_peers.SCHEMES.items() if scheme in schemes):
                 yield f"smollm2/{scheme}/{tool}", partial(self.vllm_peer, scheme, tool)
@@ -66,7 +77,7 @@ class Bench:
         format = "compressed-tensors" if scheme in VLLM_SCHEMES else "gguf"
         output, start = self.work / model / f"{scheme}-{preset}{'.gguf' * (format == 'gguf')}", time.perf_counter()
         options: dict[str, Any] = {"scheme": scheme, "preset": preset, "format": format, "threads": self.threads}
-        quantkit.quantize(MODELS[model], output, data=self.calibration, force=True, **options)
+        quantkit.quantize(MODELS[model], output, data=self.calibration, force=True, **options | STEPS[preset][1])
         return {"seconds": time.perf_counter() - start} | self.figures(model, output)
 
     def llama_quantize(self, model: str, scheme: str, name: str) -> Figures:
@@ -146,6 +157,8 @@ def main() -> int:
     write_table(page, "gguf", table(results, rows, {"llama.cpp": "llama.cpp", "imatrix": "with an imatrix"} | ours))
     rows, tools = {f"smollm2/{name}": name for name in VLLM_SCHEMES}, {tool: tool for tool in vllm_peers.SCHEMES}
     write_table(page, "vllm", table(results, rows, tools | ours))
+    steps = [(title, cell(results.get(f"smollm2/Q4_0/{name}"))) for name, (title, _) in STEPS.items()]
+    write_table(page, "algorithms", Table(("with", "KL"), list(steps)))
     rows, columns = {f"smollm2/{name}": name for name in HEADLINES}, {"imatrix": "llama.cpp, imatrix"} | tools
     write_table(
         ROOT / "README.md", "shipped", table(results, rows, columns | {name: ours[name] for name in PRESETS[1:]})
