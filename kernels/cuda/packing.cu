@@ -74,3 +74,19 @@ KERNEL void narrow(const float* x, u16* y, i64 size) {
   const auto pair = [&](int i) { return int(float_to_bfloat(v[i]) | unsigned(float_to_bfloat(v[i + 1])) << 16); };
   *(int4*)(y + at) = make_int4(pair(0), pair(2), pair(4), pair(6));
 }
+
+// A thread writes eight values as the sums of three bfloat16 terms each, which is exact. The terms lie `stride` apart.
+KERNEL void split_bf16(const float* x, u16* y, i64 size, i64 stride) {
+  enter();
+  const i64 at = thread_index() * 8;
+  if (at >= size) return;
+  float v[8];
+  load8(v, x + at, size - at < 8 ? int(size - at) : 8);
+  const auto take = [&](int i) {
+    const unsigned bits = float_to_bfloat(v[i]);
+    v[i] -= __uint_as_float(bits << 16);
+    return bits;
+  };
+  const auto pair = [&](int i) { return int(take(i) | take(i + 1) << 16); };
+  for (int term = 0; term < 3; ++term) *(int4*)(y + term * stride + at) = make_int4(pair(0), pair(2), pair(4), pair(6));
+}

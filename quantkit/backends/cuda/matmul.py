@@ -11,7 +11,7 @@ from quantkit.backends.checks import check_indices, check_matrix
 from quantkit.backends.cuda import graphs, inputs, one_row, weights
 from quantkit.backends.cuda.driver import card, ceil_div, launch, launch_flat, tensor_map
 from quantkit.backends.cuda.memory import contiguous, empty, on_device, throttle
-from quantkit.backends.cuda.operands import BF16, F32, FORMATS, Codes, Matrix, Output, Window
+from quantkit.backends.cuda.operands import BF16, F16, F32, FORMATS, Codes, Matrix, Output, Window
 from quantkit.backends.protocol import Tensor
 from quantkit.backends.specs import ConvSpec, LinearSpec, TableSpec
 from quantkit.quant import InputPlan
@@ -21,6 +21,9 @@ from quantkit.quant.matrices import effective_weight
 _FEW_ROWS = 16  # up to here, reading the weights costs more than multiplying without tensor cores
 _LONG_MATMUL = 2**38  # multiplications: 10 ms in float32 on an H100. Ctrl-C must not wait for a queue of these
 _WIDENED_VALUES = 2**27  # 512 MiB of scratch for weights widened to float32
+_SPLIT_ROWS = 256  # with fewer, splitting the weights takes longer than tensor cores save
+_SHORT_SUM = 1024
+_FAST_TENSOR_CORES = (80, 90)  # the capabilities whose bfloat16 is over ten times as fast as their float32
 
 # The shared memory that tiles.cu and hopper.cu lay out.
 _TILED_BYTES = 4 * (2 * 128 * 64 + 4 * 128 * 4)
@@ -86,37 +89,58 @@ def _tiled(x: Codes, matrix: Matrix, window: Window, out: Output) -> None:
 
 
 def _float_matmul(x: Tensor, matrix: Matrix, out: Output, bf16: bool) -> None:
-    """With `bf16`, both operands are cast to bfloat16. The accumulators are float32 either way."""
+    """With `bf16`, both operands are cast to bfloat16. The accumulators are float32 either way.
+
+    Otherwise a large matmul also runs on tensor cores, with each operand as an exact sum of bfloat16 terms.
+    """
     if graphs.recording() or (out.rows <= _FEW_ROWS and not bf16):  # CuPy lets no cuBLAS call into a graph
         _few_rows("floats", weights.padded(x, matrix), matrix, out)
         return
     if not out.rows:
         return
     sums = empty((out.rows, out.columns)) if out.gated else out.values
-    operand = weights.to_bf16 if bf16 else lambda values: values
-    x = operand(x)
-    if matrix.format == (BF16 if bf16 else F32):
-        _cublas_matmul(x, matrix.values, sums, 0)
+    splits = not bf16 and out.rows >= _SPLIT_ROWS and card().capability in _FAST_TENSOR_CORES
+
+    def terms(values: Tensor) -> list[Tensor]:
+        return weights.bf16_terms(values) if splits else [weights.to_bf16(values) if bf16 else values]
+
+    split = terms(x)
+    if matrix.format == (BF16 if bf16 or splits else F32):
+        _sum_of_matmuls(split, [matrix.values], sums, 0)
     else:
         step = max(_WIDENED_VALUES // matrix.width // 256, 1) * 256
         for first in range(0, matrix.rows, step):
-            rows = weights.float_rows(matrix, min(step, matrix.rows - first), first=first)
-            _cublas_matmul(x, operand(rows), sums, first)
+            rows = terms(weights.float_rows(matrix, min(step, matrix.rows - first), first=first))
+            _sum_of_matmuls(split, rows[: 2 if matrix.format == F16 else 3], sums, first)
     if out.gated or out.activation or out.bias is not None or out.residual is not None:
         launch_flat("tensors.matmul_epilogue", out.rows * ceil_div(out.columns, 2), sums, out)
 
 
-def _cublas_matmul(x: Tensor, rows: Tensor, y: Tensor, first: int) -> None:
-    """x @ rows.T into y's columns from `first` on. The pedantic mode is float32 whatever the environment says."""
+def _sum_of_matmuls(x: list[Tensor], rows: list[Tensor], y: Tensor, first: int) -> None:
+    """Multiply two sums of terms, from the smallest product up. Those under float32's last bit are left out."""
+    pairs = sorted(((i, j) for i in range(len(x)) for j in range(len(rows)) if i + j < 3), key=sum, reverse=True)
+    width = x[0].shape[1]
+    # Tensor cores round their running sums toward zero, so the largest product is summed in short parts.
+    step = _SHORT_SUM if len(x) > 1 else width
+    parts = [(i, j, at, step) for i, j in pairs[-1:] for at in range(0, width, step)]
+    for index, (i, j, at, size) in enumerate([*((i, j, 0, width) for i, j in pairs[:-1]), *parts]):
+        _cublas_matmul(x[i], rows[j], range(at, min(at + size, width)), y, first, adds=index > 0)
+
+
+def _cublas_matmul(x: Tensor, rows: Tensor, columns: range, y: Tensor, first: int, adds: bool) -> None:
+    """x @ rows.T, over `columns` of both, into y's columns from `first` on.
+
+    The pedantic mode is float32 whatever the environment says.
+    """
     cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
-    one, zero = np.ones(1, np.float32), np.zeros(1, np.float32)
-    wide = x.dtype == np.float32
+    one, kept = np.ones(1, np.float32), np.full(1, adds, np.float32)
+    wide, start = x.dtype == np.float32, columns.start * x.itemsize
     kind = runtime.CUDA_R_32F if wide else runtime.CUDA_R_16BF
     cublas.gemmEx(
         cupy.cuda.device.get_cublas_handle(),
-        *(cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N, len(rows), *x.shape),
-        *(one.ctypes.data, rows.data.ptr, kind, rows.shape[1], x.data.ptr, kind, x.shape[1]),
-        *(zero.ctypes.data, y.data.ptr + first * y.itemsize, runtime.CUDA_R_32F, y.shape[1]),
+        *(cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N, len(rows), len(x), len(columns)),
+        *(one.ctypes.data, rows.data.ptr + start, kind, rows.shape[1], x.data.ptr + start, kind, x.shape[1]),
+        *(kept.ctypes.data, y.data.ptr + first * y.itemsize, runtime.CUDA_R_32F, y.shape[1]),
         *(cublas.CUBLAS_COMPUTE_32F_PEDANTIC if wide else cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT),
     )
 

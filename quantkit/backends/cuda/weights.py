@@ -83,6 +83,13 @@ def to_bf16(x: Tensor) -> Tensor:
     return y
 
 
+def bf16_terms(x: Tensor) -> list[Tensor]:
+    """Three bfloat16 arrays, held as int16, whose sum is exactly `x`. The largest is first."""
+    terms = empty((3, round_up(x.size, 128)), np.int16)
+    launch_flat("packing.split_bf16", ceil_div(x.size, 8), x, terms, x.size, terms.shape[1])
+    return [term[: x.size].reshape(x.shape) for term in terms]
+
+
 def float_rows(matrix: Matrix, count: int, ids: Tensor = None, first: int = 0) -> Tensor:
     """`count` rows as float32: those that `ids` names, or those from `first` on."""
     rows = empty((count, matrix.width))

@@ -104,3 +104,19 @@ def test_the_host_does_not_run_far_ahead_of_long_matmuls(ops):
         ops.linear(x, layer)
         ends.append(cupy.cuda.get_current_stream().record())
     assert ends[-3].done
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
+@pytest.mark.parametrize("width", [77, 4096, 14336])
+def test_a_float_matmul_on_tensor_cores_is_as_accurate_as_float32(ops, monkeypatch, dtype, width):
+    random = np.random.default_rng(0)
+    x, weight = random.normal(size=(4096, width)).astype(np.float32), random.normal(size=(4096, width)).astype(dtype)
+    exact = x[:64].astype(float) @ weight.astype(float).T
+
+    def error():
+        return np.linalg.norm(run_linear(ops, x, LinearSpec(weight))[:64] - exact) / np.linalg.norm(exact)
+
+    split = error()
+    monkeypatch.setattr("quantkit.backends.cuda.matmul._FAST_TENSOR_CORES", ())
+    plain = error()
+    assert split < 1.5 * plain < 1e-5
