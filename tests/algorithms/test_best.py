@@ -58,7 +58,7 @@ def test_each_algorithm_lowers_the_error(tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("qwen3_5_text", {"scheme": "Q4_0", "window": 32}),
+        ("qwen3_5_text", {"scheme": "Q4_0", "window": 32, "limit": 256}),
         ("gpt2", {"granularity": "tensor"}),
         ("gemma4_text", {"bits": 4, "affine": True}),
         ("llama", {"scheme": "NVFP4"}),
@@ -73,7 +73,7 @@ def test_best_beats_plain(tmp_path, kind, options):
         write_model(kind, tmp_path / "float"),
         2 if kind in ("gemma4_text", "wav2vec2") else 8,
     )
-    found = notes(quantkit.quantize(model, tmp_path / "small", preset="best", limit=limit, **options))["held_out"]
+    found = notes(quantkit.quantize(model, tmp_path / "small", preset="best", **{"limit": limit} | options))["held_out"]
     assert 0 < found["error"] < found["plain_error"]
 
 

@@ -29,7 +29,7 @@ def test_one_sentence_is_too_little_however_often_it_comes(warning, tmp_path, ki
 
 
 def test_the_tokens_are_counted_and_a_limit_is_blamed(warning, tmp_path):
-    flags = (*GPTQ, "--data", token_rows(tmp_path / "rows.npz", 32, 16))
+    flags = (*GPTQ, "--data", token_rows(tmp_path / "rows.npz", 40, 16), "--own-text", 0)
     thin = warning("llama", *flags, "--limit", 31)
     assert "has 496 tokens" in thin and "larger --limit" in thin
     assert not warning("llama", *flags)

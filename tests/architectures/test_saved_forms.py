@@ -26,9 +26,12 @@ def example(folder):
     config, random = json.loads((folder / "config.json").read_text()), np.random.default_rng(0)
     if config["model_type"] == "wav2vec2":
         return random.normal(size=(1, 2000)).astype(np.float32)
-    if config["model_type"] in ("vit", "resnet"):
-        return random.normal(size=(1, 3, *[config.get("image_size", 32)] * 2)).astype(np.float32)
-    return random.integers(5, 100, (1, 9))
+    if config["model_type"] == "whisper":
+        return random.normal(size=(1, config["num_mel_bins"], 2 * config["max_source_positions"])).astype(np.float32)
+    if config["model_type"] in ("vit", "resnet", "dinov2", "clip", "siglip"):
+        size = config.get("vision_config", config).get("image_size", 32)
+        return random.normal(size=(1, 3, size, size)).astype(np.float32)
+    return np.append(random.integers(5, 100, 8), 2)[None]  # BART's classifier reads the end token
 
 
 def test_vit_under_the_names_of_transformers_5(tmp_path):

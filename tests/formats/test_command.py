@@ -88,7 +88,7 @@ def test_a_flipped_bit_is_not_exported(cli, quantized):
         ("llama", "gguf", {"granularity": "channel"}, "not in symmetric blocks of 32"),
         ("llama", "gguf", {"scale_dtype": "f32", "bits": 4}, "f32 scales"),
         ("llama", "gguf", {"activations": "float"}, "float activations"),
-        ("qwen2", "gguf", {"rotate": True}, "rotated"),
+        ("qwen2", "gguf", {"rotate": True}, "architectures llama"),
         ("llama", "compressed-tensors", {}, "is the head"),
         ("llama", "compressed-tensors", {"activations": "float", "exclude": ["k_proj"]}, "one matmul"),
         ("bert", "onnx", {"block_size": 48}, "blocks of 48"),

@@ -25,6 +25,7 @@ def their_logits(folder, ids):
 
     model, found = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(found.values()), found
+    model.register_forward_pre_hook(lambda *_: torch.nn.Module.float(model) and None)  # FP4 unpacks to bfloat16.
     with torch.no_grad():
         return model(torch.from_numpy(ids)).logits.numpy()
 

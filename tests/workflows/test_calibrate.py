@@ -121,7 +121,7 @@ def test_memory_is_flat_in_the_data(tmp_path, made):
     def peak(rows):
         data = token_rows(tmp_path / f"{rows}.npz", rows, 256)
         tracemalloc.start()
-        made(preset="accurate", data=data, limit=rows)
+        made(preset="accurate", data=data, limit=rows, own_text=0)
         try:
             return tracemalloc.get_traced_memory()[1]
         finally:
@@ -134,7 +134,7 @@ def test_memory_is_flat_in_the_data(tmp_path, made):
 def test_little_memory_takes_more_passes_and_gives_the_same_bytes(made, monkeypatch):
     monkeypatch.setattr(memory, "resident_memory", lambda: 0)
     monkeypatch.setattr(memory, "_running_bytes", lambda *stage: -memory._SPARE_BYTES)
-    options, largest = {"preset": "accurate", "target": "gguf"}, 4 * 4 * 128**2
+    options, largest = {"preset": "accurate", "target": "gguf", "own_text": 0}, 4 * 4 * 128**2
     assert digest(made(**options, max_memory=largest)) == digest(made(**options))
     with pytest.raises(InputError, match=r"one block of layers needs about .* Raise --max-memory"):
         made(**options, max_memory=largest - 1)
