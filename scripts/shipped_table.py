@@ -119,6 +119,7 @@ def cell(figures: Figures | None) -> str:
 
 def table(results: dict[str, Figures], rows: dict[str, str], columns: dict[str, str]) -> Table:
     """`rows` and `columns` have titles, by the two parts of a result's key. The size is that of our largest file."""
+    columns = {name: title for name, title in columns.items() if any(f"{row}/{name}" in results for row in rows)}
     found = Table(("", "MB", *columns.values()))
     for row, title in rows.items():
         sizes = [results[key]["bytes"] for preset in PRESETS if (key := f"{row}/{preset}") in results]
@@ -160,9 +161,7 @@ def main() -> int:
     steps = [(title, cell(results.get(f"smollm2/Q4_0/{name}"))) for name, (title, _) in STEPS.items()]
     write_table(page, "algorithms", Table(("with", "KL"), list(steps)))
     rows, columns = {f"smollm2/{name}": name for name in HEADLINES}, {"imatrix": "llama.cpp, imatrix"} | tools
-    write_table(
-        ROOT / "README.md", "shipped", table(results, rows, columns | {name: ours[name] for name in PRESETS[1:]})
-    )
+    write_table(ROOT / "README.md", "shipped", table(results, rows, columns | ours))
     return 0 if report_misses(results) else 1
 
 
