@@ -97,21 +97,28 @@ nb::object to_numpy(const Tensor& tensor) {
   return nb::ndarray<nb::numpy>(tensor.data.get(), shape.size(), shape.data(), owner, nullptr, dtype).cast();
 }
 
-void check_signals() {
-  const WithGil gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 // Other Python threads run during a call, and Ctrl-C can end it.
 class WithoutGil {
  public:
-  ~WithoutGil() {
-    entering_python([this] { PyEval_RestoreThread(state_); });
-  }
+  WithoutGil() { state_ = PyEval_SaveThread(); }
+  ~WithoutGil() { restore(); }
 
  private:
+  // Unlike PyGILState_Ensure, this is safe in a daemon thread after the interpreter has finalized.
+  static void restore() {
+    entering_python([] { PyEval_RestoreThread(state_); });
+  }
+
+  static void check_signals() {
+    restore();
+    std::optional<nb::python_error> error;
+    if (PyErr_CheckSignals() != 0) error.emplace();
+    state_ = PyEval_SaveThread();
+    if (error) throw std::move(*error);
+  }
+
+  static inline thread_local PyThreadState* state_ = nullptr;
   InterruptScope interrupts_{check_signals};
-  PyThreadState* state_ = PyEval_SaveThread();
 };
 
 void translate(const std::exception_ptr& error, void*) {
@@ -194,7 +201,9 @@ NB_MODULE(_native, module) {
                     const Window&, int64_t, bool>(),
            without_gil)
       .def("run", &Conv::run, "engine"_a, "x"_a, "x_ranges"_a.none(), "activation"_a, "residual"_a.none(),
-           "allow_in_place"_a, without_gil);
+           "allow_in_place"_a, "residual_plan"_a = nb::none(), "output_plan"_a = nb::none(), without_gil)
+      .def_prop_ro("takes_int8", &Conv::takes_int8)
+      .def("has_int8_epilogue", &Conv::has_int8_epilogue);
   nb::class_<Depthwise>(module, "Depthwise")
       .def(nb::init<Tensor, Tensor, Tensor, InputPlan, const Window&, int64_t>())
       .def_ro_static("most_taps", &Depthwise::kMostExactTaps)

@@ -59,6 +59,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "fast": {"preset": "fast"},
     "accurate": {"preset": "accurate"},
     "best": {"preset": "best"},
+    "static": {"preset": "fast", "activations": "static"},
     "search": {"max_size": "105MB"},
     "int4-accurate": {"preset": "accurate", "bits": 4},
     "int4-best": {"preset": "best", "bits": 4},
@@ -95,7 +96,8 @@ class Bench:
 
     def cells(self) -> Iterator[tuple[str, Callable[[], Figures]]]:
         for name in RECIPES:
-            yield f"{LANGUAGE.key}/{name}", partial(self.ours, LANGUAGE, name)
+            case = ENCODERS[-1] if name == "static" else LANGUAGE
+            yield f"{case.key}/{name}", partial(self.ours, case, name)
         for case in ENCODERS:
             yield from ((f"{case.key}/{name}", partial(self.ours, case, name)) for name in PRESETS)
             yield from ((f"{case.key}/{name}", partial(getattr(self, name), case)) for name in PEERS)
@@ -155,6 +157,7 @@ def encoder_table(results: dict[str, Figures]) -> Table:
         return f"{error} ({results[key]['bytes'] / 1e6:.0f} MB)"
 
     rows = [(each.title, *(cell(f"{each.key}/{name}") for name in (*PRESETS, *PEERS))) for each in ENCODERS]
+    rows.append(("the same, static", "", cell(f"{ENCODERS[-1].key}/static"), *[""] * 4))
     return Table(("model and measure", *(f"`{name}`" for name in PRESETS), *PEERS.values()), list(rows))
 
 

@@ -3,6 +3,7 @@
 python scripts/benchmark_gpu.py matmuls
 python scripts/benchmark_gpu.py write FOLDER    # 24 GB: a seeded model of Llama-3-8B's shape, and its `fast` form
 python scripts/benchmark_gpu.py model FOLDER
+python scripts/benchmark_gpu.py calibrate FOLDER    # W4A16 with `accurate` and `best`, on a few blocks of that shape
 """
 
 from __future__ import annotations
@@ -46,6 +47,7 @@ LLAMA_3_8B: dict[str, Any] = {
 }
 PROMPT_TOKENS, NEW_TOKENS = 2048, 128
 WINDOW, WINDOWS = 512, 63  # 32,193 predictions
+CALIBRATION_WINDOWS = 300  # more than any preset takes
 COPIES = 8  # of a weight, taken in turn, so that none is found in the L2 cache
 ROUNDS = 9
 
@@ -200,11 +202,31 @@ def whole_model(folder: Path) -> None:
         print(f"  {report.samples:,} tokens scored, KL {report.metrics['kl'].value:.5f}")
 
 
+def calibrate(folder: Path) -> None:
+    """Time whole runs on two depths, and extend the line through them to 32 blocks. The first run warms up."""
+    data, depths = folder / "calibration.npz", (1, 3)
+    for layers in depths:
+        save(seeded_peer(layers), folder / f"blocks-{layers}")
+    torch.cuda.empty_cache()
+    np.savez(data, input_ids=token_ids(CALIBRATION_WINDOWS, WINDOW))
+
+    def run(preset: str, layers: int, **options: Any) -> float:
+        options |= {"scheme": "W4A16", "preset": preset, "data": data, "backend": "cuda", "force": True}
+        return seconds(lambda: quantkit.quantize(folder / f"blocks-{layers}", folder / "int4", **options))
+
+    run("best", 1, limit=8, own_text=0)
+    for preset in ("accurate", "best"):
+        few, more = (run(preset, layers) for layers in depths)
+        whole = few + (32 - depths[0]) * (more - few) / (depths[1] - depths[0])
+        print(f"{preset}: {few:.1f} s and {more:.1f} s for {depths} blocks, so about {whole / 60:.1f} minutes for 32")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = parser.add_subparsers(dest="part", required=True)
     parts.add_parser("matmuls")
     parts.add_parser("model").add_argument("folder", type=Path)
+    parts.add_parser("calibrate").add_argument("folder", type=Path)
     writing = parts.add_parser("write")
     writing.add_argument("folder", type=Path)
     writing.add_argument("--layers", type=int, default=32)
@@ -214,6 +236,8 @@ def main() -> None:
         matmuls()
     elif arguments.part == "write":
         write(arguments.folder, arguments.layers)
+    elif arguments.part == "calibrate":
+        calibrate(arguments.folder)
     else:
         whole_model(arguments.folder)
 

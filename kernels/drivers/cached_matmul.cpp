@@ -34,7 +34,7 @@ void Matrix::multiply_cached(const uint8_t* group, int rows, const Destination& 
       Tile tile = tile_at(group, panel, 0, sums);
       tile.ahead = reinterpret_cast<std::uintptr_t>(stretch.start) + done * lines * chunks * kCacheLine;
       tile.ahead_lines = int(lines);
-      complete(multiply, tile, epilogue(sums, 0, rows, panel, destination));
+      complete(multiply, tile, epilogue(sums, 0, rows, panel, destination), destination);
     }
   }
 }

@@ -33,10 +33,9 @@ void multiply_in_order(const Matrix& matrix, const Sweep& sweep, const Patches& 
     patches.fill(place, int(rows), 0, group);
     place = sweep.place(next);
     const int64_t later_rows = std::min<int64_t>(kGroupRows, sweep.output_pixels() - next);
-    const int64_t bytes = later_rows * whole.stride * int64_t(sizeof(float));
+    const int64_t values = later_rows * whole.stride;
     const Destination later = whole.from(next * whole.stride);
-    const Stretch upcoming[] = {
-        patches.source(place, later_rows), {later.residual, later.adds_other() ? bytes : 0}, {later.out, bytes}};
+    const Stretch upcoming[] = {patches.source(place, later_rows), later.added(values), later.written(values)};
     ranged(ranges, whole.from(begin * whole.stride), begin, rows,
            [&](const Destination& to) { matrix.multiply_cached(group, int(rows), to, upcoming); });
   }
@@ -56,6 +55,13 @@ void multiply_together(Pool& pool, const Matrix& matrix, const Sweep& sweep, con
 bool alike(const Weights& a, const Weights& b) {
   return a.values.shape == b.values.shape && a.storage == b.storage && a.block == b.block &&
          a.scales.dtype == b.scales.dtype && a.zero_points.has_value() == b.zero_points.has_value();
+}
+
+StaticScale static_scale(const std::optional<InputPlan>& plan) {
+  if (!plan) return {};
+  require(plan->scale && -128 <= plan->zero_point && plan->zero_point <= 127, "Int8 images need a static scale.");
+  const int32_t zero = plan->zero_point;
+  return {*plan->scale, inverse_of(*plan->scale), float((plan->affine ? -128 : -127) - zero), float(127 - zero), zero};
 }
 
 }  // namespace
@@ -118,36 +124,67 @@ void Conv::multiply(Pool& pool, const Sweep& sweep, const Patches& patches, cons
   if (ranges && !whole_rows) ranges->include_all(pool);
 }
 
+bool Conv::takes_int8() const {
+  const IntegerKernels* integers = parts_->front().integers();
+  const bool whole_chunks = layout_.per_image && layout_.channels % kChunk == 0;
+  return integers && integers->gather_codes && whole_chunks && plan_.scale && plan_.transforms.empty();
+}
+
+bool Conv::has_int8_epilogue(Activation activation) const {
+  const Matrix& first = parts_->front();
+  return (activation == Activation::none || activation == Activation::relu) &&
+         first.outputs() % first.panel_width() == 0;
+}
+
+void Conv::compute(Pool& pool, const Tensor& x, const OptionalTensor& x_ranges, const Destination& whole,
+                   ImageRanges* ranges) const {
+  const Matrix& first = parts_->front();
+  const Tensor inputs =
+      padded_channels(pool, transformed_pixels(pool, first.floats(), plan_.transforms, x), channels_, layout_.channels);
+  const Sweep sweep(window_, inputs, x.dtype);
+  const float* known = plan_.transforms.empty() ? floats_or_null(x_ranges) : nullptr;
+  std::vector<ImageScale> scales;
+  if (layout_.per_image && x.dtype == Dtype::f32) scales = image_scales(pool, first.floats(), plan_, inputs, known);
+  multiply(pool, sweep, Patches(pool, first, layout_, sweep, inputs, std::move(scales)), whole, ranges);
+}
+
 std::pair<Tensor, OptionalTensor> Conv::run(const Engine& engine, const Tensor& x, const OptionalTensor& x_ranges,
-                                            Activation activation, const OptionalTensor& residual,
-                                            bool allow_in_place) const {
-  const Sweep sweep(window_, x);
+                                            Activation activation, const OptionalTensor& residual, bool allow_in_place,
+                                            const std::optional<InputPlan>& residual_plan,
+                                            const std::optional<InputPlan>& output_plan) const {
+  const Sweep sweep(window_, x, x.dtype == Dtype::i8 && takes_int8() ? Dtype::i8 : Dtype::f32);
   const int64_t parts = int64_t(parts_->size()), channels = channels_ * parts;
   require(sweep.channels == channels, "This convolution takes images of ", channels, " channels.");
   const Shape shape = sweep.output_shape(parts_->front().outputs() * parts);
-  if (residual) residual->expect(Dtype::f32, shape);
-  // A recorded step would add to its own last result.
-  const bool in_place =
-      allow_in_place && residual && residual->writable && !residual->overlaps(x) && !engine.is_recording();
-  const Tensor y = in_place ? *residual : Tensor::empty(shape);
+  require(!residual_plan || (residual && has_int8_epilogue(activation)), "This convolution takes no int8 residual.");
+  if (residual) residual->expect(residual_plan ? Dtype::i8 : Dtype::f32, shape);
   if (x_ranges) x_ranges->expect(Dtype::f32, {sweep.batch, 2});
+  const StaticScale residual_scale = static_scale(residual_plan), output_scale = static_scale(output_plan);
+  // A recorded step would add to its own last result, and could not turn to floats for a value that is not finite.
+  const bool quantizing = output_plan && has_int8_epilogue(activation) && !engine.is_recording();
+  const bool floats = !quantizing && !residual_plan;
+  const bool in_place =
+      floats && allow_in_place && residual && residual->writable && !residual->overlaps(x) && !engine.is_recording();
+  const Tensor y = in_place ? *residual : Tensor::empty(shape, quantizing ? Dtype::i8 : Dtype::f32);
   if (sweep.batch == 0) return {y, std::nullopt};
-  const OptionalTensor y_ranges = layout_.per_image ? OptionalTensor(Tensor::empty({sweep.batch, 2})) : std::nullopt;
+  const OptionalTensor y_ranges =
+      floats && layout_.per_image ? OptionalTensor(Tensor::empty({sweep.batch, 2})) : std::nullopt;
+  const auto not_finite = std::make_shared<std::atomic<bool>>(false);
   engine.submit([=, self = *this](Pool& pool) {
-    const Matrix& first = self.parts_->front();
-    const InputPlan& plan = self.plan_;
-    const Tensor inputs = padded_channels(pool, transformed_pixels(pool, first.floats(), plan.transforms, x),
-                                          self.channels_, self.layout_.channels);
-    const Sweep sweep(self.window_, inputs);
-    const float* known = plan.transforms.empty() ? floats_or_null(x_ranges) : nullptr;
-    const Patches patches(
-        pool, first, self.layout_, sweep, inputs.floats(),
-        y_ranges ? image_scales(pool, first.floats(), plan, inputs, known) : std::vector<ImageScale>());
-    ImageRanges ranges(first.floats(), y);
-    const Destination whole{y.floats(), floats_or_null(residual), y.shape[3], activation};
-    self.multiply(pool, sweep, patches, whole, y_ranges ? &ranges : nullptr);
+    const Destination whole{
+        .out = quantizing ? nullptr : y.floats(),
+        .residual = residual_plan ? nullptr : floats_or_null(residual),
+        .stride = y.shape[3],
+        .activation = activation,
+        .codes = {residual_plan ? residual->as<int8_t>() : nullptr, quantizing ? y.as<int8_t>() : nullptr,
+                  &residual_scale, &output_scale},
+        .not_finite = not_finite.get(),
+    };
+    ImageRanges ranges(self.parts_->front().floats(), y);
+    self.compute(pool, x, x_ranges, whole, y_ranges ? &ranges : nullptr);
     if (y_ranges) ranges.write(y_ranges->floats());
   });
+  if (*not_finite) return run(engine, x, x_ranges, activation, residual, allow_in_place, residual_plan, std::nullopt);
   return {y, y_ranges};
 }
 

@@ -24,7 +24,7 @@ class FetchList {
   Scattered over(int64_t chunks) const {
     return {0, offsets_ + count_, offsets_ + count_, ceil_div(count_, std::max<int64_t>(chunks, 1))};
   }
-  void aim(Scattered& lines, const float* base) const {
+  void aim(Scattered& lines, const void* base) const {
     lines.base = reinterpret_cast<std::uintptr_t>(base);
     lines.next = offsets_;
   }

@@ -27,6 +27,30 @@ Tensor transposed(const Engine& engine, const Tensor& x, Shape shape, int64_t ro
   return y;
 }
 
+// Calls reduce(pixels, how many, channels, out) with the pixels under each window.
+template <class T, class Reduce>
+Tensor pooled(const Engine& engine, const Tensor& x, Dtype dtype, const Window& window, Reduce reduce) {
+  const Sweep sweep(window, x, dtype);
+  const Tensor y = Tensor::empty(sweep.output_shape(sweep.channels), dtype);
+  if (y.size() == 0) return y;
+  const int64_t most_taps = std::min(window.taps(), sweep.height * sweep.width);
+  engine.submit([=](Pool& pool) {
+    pool.run_ranges(sweep.output_pixels(), kTaskFloats / (most_taps * sweep.channels), [&](int64_t begin, int64_t end) {
+      thread_local Scratch scratch;
+      const T** pixels = scratch.get<const T*>(most_taps);
+      for (Place place = sweep.place(begin); begin < end; ++begin, sweep.advance(place)) {
+        const T* image = x.as<T>() + place.image * sweep.image_floats();
+        int64_t count = 0;
+        sweep.each_tap(place, [&](int64_t, int64_t pixel) {
+          if (pixel >= 0) pixels[count++] = image + pixel * sweep.channels;
+        });
+        reduce(pixels, count, sweep.channels, y.as<T>() + begin * sweep.channels);
+      }
+    });
+  });
+  return y;
+}
+
 }  // namespace
 
 Tensor to_nhwc(const Engine& engine, const Tensor& x) {
@@ -40,27 +64,13 @@ Tensor to_nchw(const Engine& engine, const Tensor& x) {
 }
 
 Tensor pool_pixels(const Engine& engine, const Tensor& x, const Window& window, bool largest) {
-  const Sweep sweep(window, x);
-  const Tensor y = Tensor::empty(sweep.output_shape(sweep.channels));
-  if (y.size() == 0) return y;
   const ImageKernels* kernels = &engine.kernels().floats->images;
-  const int64_t most_taps = std::min(window.taps(), sweep.height * sweep.width);
-  engine.submit([=](Pool& pool) {
-    pool.run_ranges(sweep.output_pixels(), kTaskFloats / (most_taps * sweep.channels), [&](int64_t begin, int64_t end) {
-      thread_local Scratch scratch;
-      const float** pixels = scratch.get<const float*>(most_taps);
-      for (Place place = sweep.place(begin); begin < end; ++begin, sweep.advance(place)) {
-        const float* image = x.floats() + place.image * sweep.image_floats();
-        Taps taps{pixels, 0, sweep.channels};
-        sweep.each_tap(place, [&](int64_t, int64_t pixel) {
-          if (pixel >= 0) pixels[taps.count++] = image + pixel * sweep.channels;
-        });
-        float* out = y.floats() + begin * sweep.channels;
-        largest ? kernels->largest(taps, out) : kernels->average(taps, float(window.taps()), out);
-      }
-    });
-  });
-  return y;
+  if (largest && x.dtype == Dtype::i8) return pooled<int8_t>(engine, x, Dtype::i8, window, kernels->largest_codes);
+  return pooled<float>(engine, x, Dtype::f32, window,
+                       [=](const float* const* pixels, int64_t count, int64_t channels, float* out) {
+                         const Taps taps{pixels, count, channels};
+                         largest ? kernels->largest(taps, out) : kernels->average(taps, float(window.taps()), out);
+                       });
 }
 
 }  // namespace qk

@@ -127,18 +127,20 @@ Tile Matrix::tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, 
 }
 
 Epilogue Matrix::epilogue(const float* sums, int64_t row, int rows, int64_t panel, const Destination& to) const {
-  const int64_t column = panel * panel_outputs(), at = row * to.stride + column;
+  const int64_t column = panel * panel_outputs();
+  const Destination own = to.from(row * to.stride + column);
   return {
       .sums = sums,
       .bias = &bias_[panel * panel_width()],
-      .residual = to.residual ? to.residual + at : nullptr,
-      .out = to.out + at,
+      .residual = own.residual,
+      .out = own.out,
       .stride = to.stride,
       .rows = rows,
       .columns = int(std::min<int64_t>(panel_outputs(), outputs_ - column)),
       .activation = to.activation,
       .gated = gated_,
       .extremes = to.extremes ? to.extremes + row / kGroupRows * kExtremeFloats : nullptr,
+      .codes = own.codes,
   };
 }
 
@@ -147,10 +149,15 @@ void Matrix::add_offsets(const uint8_t* group, int rows, int64_t panel, float* s
     integers_->add_offsets(quant_, group, &offsets_[panel * quant_.blocks * panel_width()], rows, sums);
 }
 
-void Matrix::complete(TileKernel multiply, const Tile& tile, const Epilogue& ending) const {
+void Matrix::finish(const Epilogue& ending, const Destination& to) const {
+  if (!ending.codes.out && !ending.codes.residual) return floats_.finish(ending);
+  if (!floats_.finish_codes(ending)) to.not_finite->store(true, std::memory_order_relaxed);
+}
+
+void Matrix::complete(TileKernel multiply, const Tile& tile, const Epilogue& ending, const Destination& to) const {
   const Done done = integers_ && integers_->whole ? integers_->whole(tile, ending) : Done::nothing;
   if (done == Done::nothing) multiply(tile, ending.rows);
-  if (done != Done::all) floats_.finish(ending);
+  if (done != Done::all) finish(ending, to);
 }
 
 // One core reads several distant runs of memory faster than one. Returns the first panel that is left over.
@@ -168,7 +175,7 @@ int64_t Matrix::multiply_streams(const uint8_t* group, int rows, int64_t first_p
     for (int stream = 0; stream < count; ++stream) {
       float* own = sums + stream * rows * panel_width();
       add_offsets(group, rows, panel + stream * length, own);
-      floats_.finish(epilogue(own, 0, rows, panel + stream * length, destination));
+      finish(epilogue(own, 0, rows, panel + stream * length, destination), destination);
     }
   }
   return first_panel + count * length;
@@ -184,11 +191,12 @@ void Matrix::multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, 
   float* sums =
       sums_room.get<float>(std::max<int64_t>((end_panel - first_panel) * panel_sums, kGroupRows * panel_width()));
   FetchList results;
-  const auto floats_to = [&](const float* other) { return int64_t(beyond(other, 0) - beyond(destination.out, 0)) / 4; };
+  const Stretch written = destination.written(1), added = destination.added(1);
+  const int64_t floats = panel_outputs() * written.bytes / 4, stride = destination.stride * written.bytes / 4;
+  const int64_t to_residual = int64_t(beyond(added.start, 0) - beyond(written.start, 0)) / 4;
   for (int64_t row = 0; row < std::min<int64_t>(rows, kGroupRows); ++row) {
-    results.add(row * destination.stride, panel_outputs());
-    if (destination.adds_other())
-      results.add(row * destination.stride + floats_to(destination.residual), panel_outputs());
+    results.add(row * stride, floats);
+    if (added.bytes == written.bytes) results.add(row * stride + to_residual, floats);
   }
   for (int64_t first = 0; first < blocks; first += slab) {
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {
@@ -232,13 +240,13 @@ void Matrix::multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destina
     tile.ahead_lines = int(std::min(lines, unfetched));
     if (destination) {
       const Epilogue ending = epilogue(tile.sums, row, height, panel, *destination);
-      results.aim(prefetches, ending.out);
+      results.aim(prefetches, ending.out ? static_cast<void*>(ending.out) : ending.codes.out);
       if (offsets_.empty()) {
-        complete(multiply, tile, ending);
+        complete(multiply, tile, ending, *destination);
       } else {
         multiply(tile, height);
         add_offsets(tile.inputs - (quant_.blocks - tile.blocks) * group_block_bytes_, height, panel, tile.sums);
-        floats_.finish(ending);
+        finish(ending, *destination);
       }
     } else {
       multiply(tile, height);

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "drivers/destination.h"
 #include "drivers/fetch_list.h"
 #include "drivers/weights.h"
 #include "runtime/engine.h"
@@ -14,25 +15,6 @@ namespace qk {
 constexpr int64_t kLeastBandGroups = 4;
 constexpr int64_t kExtremeFloats = 2 * kMostLanes;
 
-// Where a matmul's output goes: both pointers are at the first row and at output 0.
-struct Destination {
-  Destination from(int64_t floats) const {
-    return {out + floats, residual ? residual + floats : nullptr, stride, activation};
-  }
-  bool adds_other() const { return residual && residual != out; }
-
-  float* out;
-  const float* residual;  // may be null
-  int64_t stride;
-  Activation activation;
-  float* extremes = nullptr;  // where given, kExtremeFloats zeros for each group, to become its Epilogue's
-};
-
-struct Stretch {
-  const void* start;
-  int64_t bytes;
-};
-
 class Matrix {
  public:
   // A gated matrix holds the gate's rows and then the up projection's.
@@ -41,6 +23,7 @@ class Matrix {
   int64_t inputs() const { return inputs_; }
   int64_t outputs() const { return outputs_; }  // after gating
   bool gated() const { return gated_; }
+  int panel_width() const { return 2 * floats_.lanes; }
   int64_t panels() const { return ceil_div(outputs_, panel_outputs()); }
   int64_t panel_bytes() const { return quant_.blocks * panel_block_bytes_; }
   int64_t group_bytes() const { return quant_.blocks * group_block_bytes_; }
@@ -67,7 +50,6 @@ class Matrix {
                        std::span<const Stretch> upcoming) const;
 
  private:
-  int panel_width() const { return 2 * floats_.lanes; }
   int panel_outputs() const { return gated_ ? floats_.lanes : panel_width(); }
   // The row of the weights in a panel's column, or -1 past the last.
   int64_t source_row(int64_t panel, int column) const;
@@ -76,7 +58,8 @@ class Matrix {
   Tile tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, float* sums) const;
   Epilogue epilogue(const float* sums, int64_t row, int rows, int64_t panel, const Destination& to) const;
   void add_offsets(const uint8_t* group, int rows, int64_t panel, float* sums) const;
-  void complete(TileKernel multiply, const Tile& tile, const Epilogue& ending) const;
+  void finish(const Epilogue& ending, const Destination& to) const;
+  void complete(TileKernel multiply, const Tile& tile, const Epilogue& ending, const Destination& to) const;
   int64_t multiply_streams(const uint8_t* group, int rows, int64_t first_panel, int64_t end_panel,
                            const Destination& destination) const;
   void multiply_slab(Tile tile, int64_t rows, int64_t panel, const Destination* destination,

@@ -10,7 +10,7 @@ bool is_pointwise(const Window& window) {
 
 }  // namespace
 
-Patches::Patches(Pool& pool, const Matrix& matrix, const PatchLayout& layout, const Sweep& sweep, const float* x,
+Patches::Patches(Pool& pool, const Matrix& matrix, const PatchLayout& layout, const Sweep& sweep, const Tensor& x,
                  std::vector<ImageScale> scales)
     : matrix_(matrix),
       layout_(layout),
@@ -18,9 +18,10 @@ Patches::Patches(Pool& pool, const Matrix& matrix, const PatchLayout& layout, co
       x_(x),
       scales_(std::move(scales)),
       aligned_(layout.contiguous && layout.channels % kChunk == 0),
-      zeros_(layout.channels) {
-  if (matrix.integers() && (layout.per_image || aligned_) && PixelCodes::suits(sweep)) {
-    codes_.emplace(pool, matrix, sweep, layout.channels, x, scales_);
+      zeros_(layout.channels),
+      zero_codes_(layout.channels, int8_t(matrix.quant().zero_point)) {
+  if (x.dtype == Dtype::f32 && matrix.integers() && (layout.per_image || aligned_) && PixelCodes::suits(sweep)) {
+    codes_.emplace(pool, matrix, sweep, layout.channels, x.floats(), scales_);
   }
 }
 
@@ -34,23 +35,24 @@ RowScales Patches::scales_of(Place place) const {
   return rows;
 }
 
-void Patches::gather_floats(Place place, int rows, int64_t part, float* group) const {
+template <class T>
+const T* const* Patches::pixels_under(Place place, int rows, const T* x, const T* padding) const {
   thread_local Scratch scratch;
-  const int64_t taps = sweep_.window.taps();
-  const float** pixels = scratch.get<const float*>(taps * kGroupRows);
+  const Sweep sweep = sweep_;
+  const T** __restrict pixels = scratch.get<const T*>(sweep.window.taps() * kGroupRows);
   for (int row = 0; row < kGroupRows; ++row) {
-    const float* image = x_ + place.image * sweep_.image_floats() + part * layout_.channels;
-    sweep_.each_tap(place, [&](int64_t tap, int64_t pixel) {
-      pixels[tap * kGroupRows + row] = pixel < 0 ? zeros_.data() : image + pixel * sweep_.channels;
+    const T* image = x + place.image * sweep.image_floats();
+    sweep.each_tap(place, [&](int64_t tap, int64_t pixel) {
+      pixels[tap * kGroupRows + row] = pixel < 0 ? padding : image + pixel * sweep.channels;
     });
-    if (row + 1 < rows) sweep_.advance(place);
+    if (row + 1 < rows) sweep.advance(place);
   }
-  matrix_.floats().images.interleave({pixels, taps, layout_.channels}, group);
+  return pixels;
 }
 
 void Patches::copy_patch(const Place& place, int64_t part, float* out) const {
   const Window& window = sweep_.window;
-  const float* image = x_ + place.image * sweep_.image_floats() + part * layout_.channels;
+  const float* image = x_.floats() + place.image * sweep_.image_floats() + part * layout_.channels;
   if (window.dilation[1] > 1 || layout_.channels != sweep_.channels) {
     return sweep_.each_tap(place, [&](int64_t tap, int64_t pixel) {
       std::copy_n(pixel < 0 ? zeros_.data() : image + pixel * sweep_.channels, layout_.channels,
@@ -79,14 +81,23 @@ Stretch Patches::source(Place place, int64_t rows) const {
   if (rows <= 0 || codes_ || bottom < 0 || bottom >= sweep_.height) return {};
   const int64_t left = std::clamp<int64_t>(sweep_.left(place), 0, sweep_.width);
   const int64_t first = (place.image * sweep_.height + bottom) * sweep_.width + left;
-  return {x_ + first * sweep_.channels, rows * window.stride[1] * sweep_.channels * int64_t(sizeof *x_)};
+  const int64_t pixel_bytes = sweep_.channels * item_bytes(x_.dtype);
+  return {x_.as<uint8_t>() + first * pixel_bytes, rows * window.stride[1] * pixel_bytes};
 }
 
 void Patches::fill(Place place, int rows, int64_t part, uint8_t* group) const {
   if (codes_) return codes_->gather(place, rows, part, group);
   const IntegerKernels* integers = matrix_.integers();
-  if (!integers && aligned_) return gather_floats(place, rows, part, reinterpret_cast<float*>(group));
-  const float* patches = x_ + part * layout_.channels;
+  const int64_t taps = sweep_.window.taps(), channels = layout_.channels;
+  if (x_.dtype == Dtype::i8) {
+    const auto pixels = pixels_under(place, rows, x_.as<const int8_t>() + part * channels, zero_codes_.data());
+    return integers->gather_codes(matrix_.quant(), pixels, taps, channels, group);
+  }
+  const float* patches = x_.floats() + part * channels;
+  if (!integers && aligned_) {
+    const Taps under{pixels_under(place, rows, patches, zeros_.data()), taps, channels};
+    return matrix_.floats().images.interleave(under, reinterpret_cast<float*>(group));
+  }
   int64_t stride = sweep_.channels;
   if (aligned_ && is_pointwise(sweep_.window)) {
     patches += ((place.image * sweep_.rows + place.row) * sweep_.columns + place.column) * stride;

@@ -17,28 +17,32 @@ struct PatchLayout {
 
 class Patches {
  public:
-  // `matrix` is any of the groups', which are alike. `scales` has one for each image where it is `per_image`.
-  Patches(Pool& pool, const Matrix& matrix, const PatchLayout& layout, const Sweep& sweep, const float* x,
+  // `matrix` is any of the groups', which are alike. `scales` has one for each image where it is `per_image`,
+  // unless `x` is int8, and so has the matrix's static scale.
+  Patches(Pool& pool, const Matrix& matrix, const PatchLayout& layout, const Sweep& sweep, const Tensor& x,
           std::vector<ImageScale> scales);
 
   // One group of rows, from `rows` output pixels on from `place`, for the channels of a convolution's `part`.
   void fill(Place place, int rows, int64_t part, uint8_t* group) const;
 
-  // The floats that `fill` will read for a later group, and has not read for the line above.
+  // The pixels that `fill` will read for a later group, and has not read for the line above.
   Stretch source(Place place, int64_t rows) const;
 
  private:
   RowScales scales_of(Place place) const;
-  void gather_floats(Place place, int rows, int64_t part, float* group) const;
+  // The pixels under a group's windows, as [tap][row]. Rows past the last repeat it.
+  template <class T>
+  const T* const* pixels_under(Place place, int rows, const T* x, const T* padding) const;
   void copy_patch(const Place& place, int64_t part, float* out) const;
 
   const Matrix& matrix_;
   const PatchLayout layout_;
   const Sweep& sweep_;
-  const float* x_;
+  const Tensor& x_;
   const std::vector<ImageScale> scales_;
   const bool aligned_;              // each tap is whole chunks
   const std::vector<float> zeros_;  // a pixel of padding
+  const std::vector<int8_t> zero_codes_;
   std::optional<PixelCodes> codes_;
 };
 

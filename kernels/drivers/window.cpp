@@ -27,9 +27,9 @@ Window::Window(Pair kernel, Pair stride, Pair dilation, std::array<int64_t, 4> p
   checked_product({kernel[0], kernel[1]});
 }
 
-Sweep::Sweep(const Window& window, const Tensor& x)
+Sweep::Sweep(const Window& window, const Tensor& x, Dtype dtype)
     : window(window),
-      batch(x.expect_rank(Dtype::f32, 4).shape[0]),
+      batch(x.expect_rank(dtype, 4).shape[0]),
       height(x.shape[1]),
       width(x.shape[2]),
       channels(x.shape[3]),

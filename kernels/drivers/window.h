@@ -27,7 +27,7 @@ struct Place {
 // A window's positions over one batch. Output pixels are numbered in memory order, through all images.
 struct Sweep {
   // Refuses a tensor that is no batch of images, or is smaller than the window.
-  Sweep(const Window& window, const Tensor& x);
+  Sweep(const Window& window, const Tensor& x, Dtype dtype = Dtype::f32);
 
   Shape output_shape(int64_t outputs) const { return {batch, rows, columns, outputs}; }
   int64_t output_pixels() const { return batch * rows * columns; }

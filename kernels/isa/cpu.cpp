@@ -63,6 +63,9 @@ Cpu detect_cpu() {
   cpu.avx_vnni = cpu.avx2 && extended.a >= 1 && has(cpuid(7, 1).a, 4);
   cpu.avx512 = cpu.avx2 && has(state, 5, 6, 7) && has(extended.b, /*F*/ 16, /*DQ*/ 17, /*BW*/ 30, /*VL*/ 31);
   cpu.avx512_vnni = cpu.avx512 && has(extended.c, 11);
+#ifdef QK_SIMULATED
+  cpu.avx_vnni = cpu.avx512 = cpu.avx512_vnni = cpu.avx2;
+#endif
   return cpu;
 }
 #else

@@ -38,6 +38,7 @@ struct ImageKernels {
   // A group of float inputs. The taps' pixels are listed as [tap][row of the group], and are whole chunks.
   void (*interleave)(const Taps&, float* group);
   void (*largest)(const Taps&, float* out);
+  void (*largest_codes)(const std::int8_t* const* pixels, std::int64_t count, std::int64_t channels, std::int8_t* out);
   void (*average)(const Taps&, float divisor, float* out);
   void (*depthwise)(const Taps&, const DepthwiseSum&, float* out);
   // x * inverse, rounded half to even and clamped; NaN where x is not finite.

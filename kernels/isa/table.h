@@ -93,6 +93,19 @@ struct Tile {
   Scattered* scattered;  // may be null
 };
 
+// A static quantization. A value is (code - zero_point) * scale, where code - zero_point is from `least` to `most`.
+struct StaticScale {
+  float scale, inverse, least, most;
+  int32_t zero_point;
+};
+
+// Where an Epilogue's residual or output is int8, these take the place of its floats. Either may be null.
+struct EpilogueCodes {
+  const int8_t* residual;
+  int8_t* out;
+  const StaticScale *residual_scale, *out_scale;
+};
+
 // out = activation(sums + bias + residual), or where gated, activation(first vector) * second vector.
 struct Epilogue {
   const float* sums;
@@ -105,6 +118,7 @@ struct Epilogue {
   Activation activation;
   bool gated;
   float* extremes;  // may be null: 2 * lanes floats that come to include the lowest and highest output, or a NaN
+  EpilogueCodes codes;
 };
 
 enum class NormKind { layer, rms, l2 };
@@ -143,6 +157,8 @@ struct FloatKernels {
   // A tile's weights as an f32 panel, for more rows than that.
   void (*widen[kStorages])(const Tile&, float* panel);
   void (*finish)(const Epilogue&);
+  // `finish` with int8 codes, for a whole panel and a ReLU at most. False if a value to quantize was not finite.
+  bool (*finish_codes)(const Epilogue&);
   void (*activate)(const float* x, float* y, int64_t count, Activation);
   void (*add)(const float* a, const float* b, float* y, int64_t count);
   void (*multiply)(const float* a, const float* b, float* y, int64_t count);
@@ -183,6 +199,10 @@ struct IntegerKernels {
   // zero point, and may then be of any size, or else find their `scales`.
   void (*quantize_spans)(const ActivationQuant&, const float* x, const float* known, uint8_t* codes, float* scales,
                          int32_t* sums);
+  // A group of one block, from pixels that are already quantized with the static scale. They are listed as
+  // [tap][row of the group], and are whole chunks. Null for int4 weights.
+  void (*gather_codes)(const ActivationQuant&, const int8_t* const* pixels, int64_t taps, int64_t channels,
+                       uint8_t* group);
 };
 
 struct KernelSet {

@@ -188,21 +188,31 @@ def _quantize_column_batch(
 ) -> tuple[Array, Grid]:
     """Run GPTQ under every candidate grid at once, and keep each output's best. Values are in units of their scale."""
     xp, (tried, count) = namespace(targets), grids.scales.shape
-    # Row k holds its target until it is quantized, and then its error.
     shifted = targets[:, None] if grids.offsets is None else targets[:, None] - grids.offsets
-    errors = (shifted / divisors(grids.scales)).reshape(len(targets), -1)
-    values, compensated = xp.empty_like(errors), xp.empty_like(errors)
-    nearest = scheme.format.nearest(grids.reshape((-1,)).zero_points, scheme.affine)
-    columns = xp.ascontiguousarray(diagonal_block.T)
-    for k in range(len(targets)):
-        nearest(xp.dot(columns[k, : k + 1], errors[: k + 1], out=compensated[k]), values[k])
-        errors[k] -= values[k]
+    steps = (shifted / divisors(grids.scales)).reshape(len(targets), -1)
+    factors = xp.ascontiguousarray(diagonal_block.T)
+    values, compensated = _round_columns(steps, factors, grids.reshape((-1,)).zero_points, scheme)
     if tried == 1:
         return values, grids[0]
     compensated -= values
     compensated *= compensated
     best, outputs = best_candidate((diagonal @ compensated).reshape(tried, count), grids.scales), xp.arange(count)
     return values.take(best * count + outputs, axis=1), grids[best, outputs]
+
+
+def _round_columns(errors: Array, factors: Array, zero_points: Array | None, scheme: Scheme) -> tuple[Array, Array]:
+    """Each column's values, and its compensated targets. Row k of `errors` is its target until it is rounded."""
+    xp = namespace(errors)
+    if xp is not np and (bounds := scheme.format.integer_bounds(scheme.affine)):
+        from quantkit.backends.cuda.gptq import round_columns
+
+        return round_columns(errors, factors, zero_points, bounds)
+    values, compensated = xp.empty_like(errors), xp.empty_like(errors)
+    nearest = scheme.format.nearest(zero_points, scheme.affine)
+    for k in range(len(errors)):
+        nearest(xp.dot(factors[k, : k + 1], errors[: k + 1], out=compensated[k]), values[k])
+        errors[k] -= values[k]
+    return values, compensated
 
 
 def _map_rows(matrix: Array, change: Callable[[Array], Array]) -> None:

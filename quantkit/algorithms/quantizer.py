@@ -56,7 +56,9 @@ class Quantizer:
 
         unit = scheme.block_size if scheme.granularity == "tile" else 1
         rows = max(TILE_ROWS[self.device] // solver.rows_per_output // unit, 1) * unit
-        spans = matrix.spans(job.output_hessian.block_size if job.output_hessian else rows)
+        if hessian := job.output_hessian:  # whole blocks of it. On the CPU, one block a tile keeps the threads busy
+            rows = hessian.block_size * (1 if self.device == "cpu" else max(rows // hessian.block_size, 1))
+        spans = matrix.spans(rows)
         tiles = Threads(min(self.threads, len(spans))).map(quantize_tile, spans)
         dtype = matrix.source.dtype if isinstance(matrix.source, StoredTensor) else "F32"
         plan = replace(job.plan, transforms=job.plan.transforms[1:] if job.folded else job.plan.transforms)

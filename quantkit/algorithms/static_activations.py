@@ -28,6 +28,8 @@ class StaticActivations(Algorithm):
         jobs = stage.jobs_of(self)
         for job, histogram in zip(jobs, stage.histograms(jobs), strict=True):
             job.plan = static_plan(job.plan, histogram, job.settings)
+            if job.settings.int8_residuals and job.plan.scale is not None and not job.plan.transforms:
+                job.plan = replace(job.plan, int8_residual=job.matrix.info.role == "conv")
 
 
 def static_plan(plan: InputPlan, histogram: Histogram, settings: Settings) -> InputPlan:

@@ -41,6 +41,10 @@ class Sampling:
         if self.top_k is not None:
             check_count("top_k", self.top_k)
 
+    def choose(self, ops: Backend, logits: Tensor, random: np.random.Generator) -> np.ndarray:
+        """`draw`, from logits that are on the backend."""
+        return self.draw(ops.download(logits), random)
+
     def draw(self, logits: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Sample one token id for each row of logits."""
         if not self.temperature:
@@ -105,11 +109,11 @@ def decode(
     else:
         results = _full_passes(network, ops, inputs["input_ids"], prompt.mask, next_token)
     for index in range(count):
-        chosen = ops.download(results.send(ids) if index else next(results))
+        result = results.send(ids) if index else next(results)
         if decoding:
-            chosen = decoding.restrict(chosen, index)
-        if sampling.temperature or decoding:
-            chosen = sampling.draw(chosen, random)
+            chosen = sampling.draw(decoding.restrict(ops.download(result), index), random)
+        else:
+            chosen = sampling.choose(ops, result, random) if sampling.temperature else ops.download(result)
         ids = np.where(ended, ids, chosen)
         yield ids
         if stop_at_eos:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 from quantkit.architectures.batch import Batch
 from quantkit.backends import Backend, Sequences
 from quantkit.graph import passes
+from quantkit.graph.int8_images import round_residuals
 from quantkit.graph.interpreter import Interpreter
 from quantkit.graph.ir import Graph, Value
 from quantkit.graph.observers import is_observed
@@ -127,7 +128,7 @@ class _Traced:
 
     @cached_property
     def simplified(self) -> Graph:
-        return passes.simplify(self.graph)
+        return round_residuals(passes.simplify(self.graph))
 
     @cached_property
     def observable(self) -> Graph:

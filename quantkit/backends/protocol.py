@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from quantkit.backends.specs import AttentionSpec, ConvSpec, DeltaNetSpec, LinearSpec, NormSpec, PoolSpec, TableSpec
+from quantkit.quant import InputPlan
 
 Tensor = Any
 """A backend's own contiguous array: float32, or int32 for indices. A model reads nothing of it but `.shape`."""
@@ -38,6 +39,21 @@ class Sequences:
         firsts = np.zeros(len(lengths), int) if starts is None else np.asarray(starts)
         positions = np.arange(offsets[-1]) + np.repeat(firsts - offsets[:-1], lengths)
         return cls(ops.upload(offsets), ops.upload(positions), len(lengths), int(max(lengths)))
+
+
+@dataclass(frozen=True, eq=False)
+class Int8Images:
+    """Images that stay quantized from one convolution to the next, with the static scale of `plan`. All are finite."""
+
+    codes: np.ndarray
+    plan: InputPlan
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    def dequantize(self) -> np.ndarray:
+        return (self.codes.astype(np.float32) - np.float32(self.plan.zero_point)) * np.float32(self.plan.scale)
 
 
 class LogitComparison(NamedTuple):
@@ -129,11 +145,15 @@ class Backend(Protocol):
         residual: Tensor | None,
         in_place: bool,
         ranges: Tensor | None,
+        output_plan: InputPlan | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """`conv`, which also returns each output image's minimum and maximum if the backend computes them, or None.
 
         Passed on as the `ranges` of `x`, they save the next convolution a pass for its dynamic activation scale. With
         `in_place`, the output may overwrite `residual`.
+
+        `output_plan` says that every reader quantizes the output so. The backend may then return `Int8Images`, and
+        takes those here, as `x` or `residual`, and in a max pooling.
         """
 
     def pack_norm(self, spec: NormSpec) -> Packed: ...

@@ -102,6 +102,7 @@ class QTensorMetadata:
                 "affine": plan.affine,
                 "scale": plan.scale,
                 "zero_point": plan.zero_point,
+                **({"int8_residual": True} if plan.int8_residual else {}),
             },
             "transforms": transforms,
         }
@@ -151,9 +152,13 @@ class Manifest:
     checksums: dict[str, str]  # of every plain tensor in the file
 
 
-def format_version(schemes: Iterable[Scheme]) -> int:
-    """The oldest version that holds tensors of these schemes."""
-    return 1 if all(each.format in (INT8, INT4) and each.granularity != "tile" for each in schemes) else 2
+def format_version(tensors: Iterable[QTensorMetadata]) -> int:
+    """The oldest version that holds these tensors."""
+
+    def fits_first(scheme: Scheme, plan: InputPlan) -> bool:
+        return scheme.format in (INT8, INT4) and scheme.granularity != "tile" and not plan.int8_residual
+
+    return 1 if all(fits_first(each.scheme, each.plan) for each in tensors) else 2
 
 
 def metadata(
@@ -161,7 +166,7 @@ def metadata(
 ) -> dict[str, str]:
     """A file's metadata, with its header's checksum still blank."""
     tensors = {name: description.to_dict() for name, description in tensor_metadata.items()}
-    version = format_version(description.scheme for description in tensor_metadata.values())
+    version = format_version(tensor_metadata.values())
     manifest = {"format_version": version, **asdict(record), "tensors": tensors, "checksums": checksums}
     return {MANIFEST_KEY: json.dumps(manifest, sort_keys=True, separators=(",", ":")), CHECKSUM_KEY: BLANK_CHECKSUM}
 
@@ -252,9 +257,12 @@ def _parse_qtensor(name: str, entry: object, stored: dict[str, StoredTensor]) ->
             return Smooth(part(f"smooth{index}", "F32", (shape[axis],)).load())
         raise InputError(f"{what} has the input transform {brief(kind)}, which needs a newer quantkit.")
 
-    given = _fields(entry["activations"], what, mode=str, affine=bool, scale=float | None, zero_point=int)
+    given = {"int8_residual": False} | entry["activations"]
+    _fields(given, what, mode=str, affine=bool, scale=float | None, zero_point=int, int8_residual=bool)
     transforms = tuple(transform(index, step) for index, step in enumerate(entry["transforms"]))
-    plan = InputPlan(given["mode"], transforms, given["affine"], given["scale"], given["zero_point"])
+    plan = InputPlan(
+        given["mode"], transforms, given["affine"], given["scale"], given["zero_point"], given["int8_residual"]
+    )
     plan.check_width(shape[axis])
     description = QTensorMetadata(scheme, shape, block_shape, axis, plan, entry["dtype"])
     return StoredQTensor(description, {suffix: part(suffix, *kind) for suffix, kind in description.parts().items()})

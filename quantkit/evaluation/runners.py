@@ -9,17 +9,22 @@ from typing import Protocol
 
 import numpy as np
 
+from quantkit import nn
 from quantkit.architectures import Architecture
+from quantkit.architectures.batch import Batch
 from quantkit.architectures.generation import greedy_outputs
-from quantkit.architectures.tracing import interpreter
+from quantkit.architectures.tracing import graph_of, interpreter
 from quantkit.backends import Backend, Tensor, cuda
 from quantkit.base.errors import InputError, check_choice, warn
 from quantkit.data import Inputs
+from quantkit.execution import Threads, available_cores
 from quantkit.execution.machine import return_free_memory
 from quantkit.graph.interpreter import State
+from quantkit.graph.ir import Parameter
 
 PRECISIONS = ("f32", "bf16")
 _TILE_LOGITS = {"cpu": 2**22, "cuda": 2**28}
+_UPLOAD_THREADS = 8
 _MIN_TILE_ROWS = 32  # below this, reading the head's weights takes longer than the matmul
 
 
@@ -56,6 +61,8 @@ class NetworkRunner(Runner):
         network = self.network
         prepared = [network.prepare(ops, inputs) for inputs in batches]
         if not self.streamed:
+            if ops.device == "cuda" and prepared:
+                _upload_in_threads(network, ops, prepared[0])
             return [network.forward(ops, batch) for batch in prepared]
         runs = [interpreter(network, ops, batch, by_stage=True) for batch in prepared]
         states: list[State] = [()] * len(runs)
@@ -77,6 +84,14 @@ class NetworkRunner(Runner):
         if self.streamed:
             self.network.release()
             return_free_memory()
+
+
+def _upload_in_threads(network: Architecture, ops: Backend, batch: Batch) -> None:
+    """Pack the layers that the batch will meet. One thread cannot read weights as fast as a GPU takes them."""
+    arguments = (each for node in graph_of(network, batch).nodes for each in node.arguments.values())
+    layers = dict.fromkeys([network.head, *(each.layer for each in arguments if isinstance(each, Parameter))])
+    waiting = [layer for layer in layers if isinstance(layer, nn.Module) and not layer.is_packed(ops)]
+    list(Threads(min(available_cores(), _UPLOAD_THREADS)).map(lambda layer: layer.packed(ops), waiting))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from quantkit.backends import Backend, Tensor
+from quantkit.graph.int8_images import round_static
 from quantkit.graph.ir import Graph, Parameter, Value
 from quantkit.graph.observers import is_observed, notify_observers
 from quantkit.graph.primitives import PRIMITIVES
@@ -19,6 +20,7 @@ State = tuple[Tensor, ...]
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "constant": lambda ops, uploaded: uploaded,
     "python": lambda ops, function, *arguments: function(ops, *arguments),
+    "round_static": round_static,
 }
 
 
@@ -50,7 +52,8 @@ class Interpreter:
         So is one with a delta net, whose state would advance once more while the step is recorded.
         """
         captured = all(
-            node.op not in ("python", "delta_net") and node.op not in PRIMITIVES for node in self.graph.nodes
+            node.op not in ("python", "round_static", "delta_net") and node.op not in PRIMITIVES
+            for node in self.graph.nodes
         )
         return self._ops.record(step) if captured else step
 

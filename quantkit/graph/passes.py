@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from quantkit.graph.int8_images import quantize_in_producers
 from quantkit.graph.ir import Graph, Node, Stage, Value, substituted, values_in
 from quantkit.graph.primitives import PRIMITIVES
 
 # Each output row of these depends on the same row of their inputs, and on no other.
 _ROW_WISE = ("linear", "norm", "activate", "add", "multiply", "scale", "concat")
 # The result of these is a new buffer that no other value shares.
-_ALLOCATING = ("conv_with_ranges", "pool_pixels", "norm", "activate", "add", "multiply")
+_ALLOCATING = ("conv_with_ranges", "pool_pixels", "norm", "activate", "add", "multiply", "round_static")
 
 
 def simplify(graph: Graph) -> Graph:
@@ -20,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
 
 def optimize(graph: Graph) -> Graph:
     """The passes for a run with no observers. They work within a stage, so stages can still run one by one."""
-    return reuse_buffers(propagate_min_max(graph))
+    return quantize_in_producers(reuse_buffers(propagate_min_max(graph)))
 
 
 def merge_stages(graph: Graph) -> Graph:

@@ -26,6 +26,7 @@ class SpecLayer:
     method: str
     spec: Any
     _packed: dict[Backend, Packed] = field(default_factory=dict)
+    int8_input = None  # as in `nn.Conv2d`
 
     def pack(self, ops: Backend) -> Packed:
         return getattr(ops, self.method)(self.spec)

@@ -13,7 +13,7 @@ from quantkit.base.errors import InputError, check_count
 from quantkit.graph.observers import notify_observers
 from quantkit.nn.module import Layer, float_vector
 from quantkit.nn.weighted import Weighted
-from quantkit.quant import QTensor, Scheme
+from quantkit.quant import InputPlan, QTensor, Scheme
 from quantkit.quant.matrices import Weight, scale_outputs
 
 Sizes = int | tuple[int, ...]
@@ -67,6 +67,14 @@ class Conv2d(Weighted, Layer):
 
     def scheme_for(self, scheme: Scheme) -> Scheme:
         return scheme.for_convolution(self.source.shape)
+
+    @property
+    def int8_input(self) -> InputPlan | None:
+        """The plan, if it quantizes each input value alone, so that the layer before can do that instead."""
+        plan, scheme = self.plan, self.source.scheme
+        if scheme is None or plan.scale is None or plan.transforms or self.source.shape[1] == 1:
+            return None
+        return plan if scheme.bits == 8 and scheme.granularity != "block" else None
 
     def kernel(self) -> Weight:
         return self.load_weight()

@@ -75,6 +75,9 @@ class Module:
             cache[ops] = self.pack(ops)
         return cache[ops]
 
+    def is_packed(self, ops: Backend) -> bool:
+        return ops in vars(self).get("_packed", ())
+
     def release(self) -> None:
         """Free the packed weights of this tree. They are read and packed again when next needed."""
         for module in self.modules():

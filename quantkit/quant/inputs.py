@@ -79,7 +79,8 @@ class InputPlan:
 
     `activations` is "dynamic" for scales computed at run time, "static" for the calibrated `scale` and `zero_point`, or
     "float" for weight-only quantization. `affine` (asymmetric) activations use all of [-128, 127] around a zero point,
-    which gains a bit after a ReLU. All methods take float32 arrays with the input channels on the last axis.
+    which gains a bit after a ReLU. With `int8_residual`, a residual connection that starts at this input carries its
+    quantized values too. All methods take float32 arrays with the input channels on the last axis.
     """
 
     activations: str = "float"
@@ -87,6 +88,7 @@ class InputPlan:
     affine: bool = False
     scale: float | None = None
     zero_point: int = 0
+    int8_residual: bool = False
 
     def __post_init__(self) -> None:
         check_choice("activations", self.activations, ACTIVATIONS)
@@ -97,6 +99,9 @@ class InputPlan:
             raise InputError(f"A static scale must be a finite float that is not negative, not {self.scale!r}.")
         bounds = (-128, 127) if self.affine and self.activations == "static" else (0, 0)
         check_count("This input's zero point", self.zero_point, *bounds)
+        check_choice("int8_residual", self.int8_residual, (False, True))
+        if self.int8_residual and (self.scale is None or self.transforms):
+            raise InputError("An int8 residual needs static activations with no input transform.")
 
     def check_width(self, width: int) -> None:
         if not all(transform.fits(width) for transform in self.transforms):

@@ -21,13 +21,15 @@ _CALIBRATION: dict[str, Document] = {
 _EMBEDDING_ROLES = ["embedding", "head"]
 
 
-def preset_document(preset: str, bits: int, target: str | None) -> Document:
-    """A preset's recipe for weights of `bits`, adapted to the export `target`."""
+def preset_document(preset: str, bits: int, target: str | None, static: bool = False) -> Document:
+    """A preset's recipe for weights of `bits`, adapted to the export `target` and to `static` activations."""
     if target == "onnx":
         return _for_onnx(preset, bits)
     document = {"plain": _plain, "fast": _fast, "accurate": _accurate, "best": _accurate}[preset](bits)
     document |= _CALIBRATION.get(preset, {})
-    return document if target is None else _for_llm_runtime(document, preset, bits, target)
+    if target is not None:
+        return _for_llm_runtime(document, preset, bits, target)
+    return document | {"int8_residuals": True} if static and preset == "fast" and bits == 8 else document
 
 
 def default_calibration(bits: int) -> str:

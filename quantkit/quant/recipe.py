@@ -24,6 +24,7 @@ _SIZE_KEYS = ("granularity", "block_size", "affine", "scale_dtype")
 _OMITTED_DEFAULTS = {
     "number_format": INTEGERS, "algorithms": (), "own_text": 0.0,
     "sequential": False, "two_sided": False, "token_weights": False, "float_pixels": False,
+    "int8_residuals": False,
 }  # fmt: skip
 
 
@@ -166,7 +167,7 @@ def resolve_recipe(
         given = _with_scheme(by_name, both.get("target"), given)
         both = {"preset": "accurate" if given["bits"] < 8 else "plain", **both, "target": by_name.target}
     chosen, target, scheme = both.get("preset", "plain"), both.get("target"), both.get("scheme") and by_name.name
-    base = preset_document(chosen, given.get("bits", 8), target)
+    base = preset_document(chosen, given.get("bits", 8), target, given.get("activations") == "static")
     if all(key in document for key in SETTING_KEYS if key not in _OMITTED_DEFAULTS):  # a recorded recipe is whole
         base = {key: value for key, value in base.items() if key not in _OMITTED_DEFAULTS}
     user_rules = [Rule.from_dict(rule) for rule in document.get("rules", ())]

@@ -52,13 +52,15 @@ class Settings:
     two_sided: bool = False
     token_weights: bool = False
     float_pixels: bool = False
+    int8_residuals: bool = False
     scale_format: ScaleFormat = field(default_factory=ScaleFormat)  # follows from the target and the float model
 
     def __post_init__(self) -> None:
         check_choice("activations", self.activations, ACTIVATIONS)
         check_choice("calibration", self.calibration, CALIBRATIONS)
         check_choice("rotation_size", self.rotation_size, ROTATION_SIZES)
-        for name in ("affine_activations", "fold", "headroom", "float", "float_pixels", *ALGORITHM_KEYS.values()):
+        switches = ("affine_activations", "fold", "headroom", "float", "float_pixels", "int8_residuals")
+        for name in (*switches, *ALGORITHM_KEYS.values()):
             check_choice(name, getattr(self, name), (False, True))
         if type(self.percentile) not in (int, float) or not 50 < self.percentile <= 100:
             raise InputError(f"percentile must be a number above 50 and at most 100, not {brief(self.percentile)}.")

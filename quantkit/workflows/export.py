@@ -10,7 +10,7 @@ from pathlib import Path
 from quantkit.architectures.build import build
 from quantkit.architectures.registry import Factory
 from quantkit.base import atomic
-from quantkit.base.errors import InputError, check_choice
+from quantkit.base.errors import InputError, check_choice, warn
 from quantkit.base.paths import user_path
 from quantkit.base.units import format_size, parse_size
 from quantkit.checkpoint import Checkpoint
@@ -76,6 +76,8 @@ def export_model(
     if max_memory is not None:
         _check_memory(checkpoint, parse_size(max_memory), whole_layers=format == "onnx")
     checkpoint.verify(threads)
+    if format == "onnx" and any(tensor.plan.int8_residual for tensor in checkpoint.tensors.values()):
+        warn("The ONNX graph keeps residuals in float, where this model rounds them. Run `eval` on the export.")
     with (atomic.staged_file if single_file else atomic.staged_folder)(path, force) as staged:
         write(staged)
         if format != "float" and not single_file:

@@ -32,7 +32,7 @@ def inspect(model: str | Path, *, revision: str | None = None, config: str | Pat
         "task": task,
         "not_runnable": checkpoint.foreign_quantization() or why or None,
         "format_version": record
-        and format_version(tensor.scheme for tensor in checkpoint.tensors.values() if tensor.scheme),
+        and format_version(t.description for t in checkpoint.tensors.values() if isinstance(t, StoredQTensor)),
         "bytes": checkpoint.nbytes,
         "weights": checkpoint.weight_count,
         "bits_per_weight": checkpoint.bits_per_weight,

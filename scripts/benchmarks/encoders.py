@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import json
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ import numpy as np
 
 import quantkit
 from benchmarks import encoder_peers as peers
-from benchmarks.harness import Roofline, Setup, Table, Trial, figure, interleave, timed, times
+from benchmarks.harness import Roofline, Setup, Table, figure, interleave, settled, times
 from quantkit.architectures.model import Model
 from quantkit.backends import Packed, Tensor
 from quantkit.backends.native.backend import NativeBackend
@@ -28,15 +27,16 @@ MODELS = {
     "DistilBERT": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "ViT-B/16": "google/vit-base-patch16-224",
     "ResNet-50": "microsoft/resnet-50",
+    "ResNet-50, static": "microsoft/resnet-50",
 }
 BATCHES = (8, 1)
 TOKENS = 128
+_STATIC = ", static"  # after a name: its `fast` has static activations
 PEERS = {
     "ORT float": (peers.onnx_float, peers.onnx_runner),
     "ORT int8": (peers.onnx_int8, peers.onnx_runner),
     "OpenVINO int8": (peers.openvino_int8, peers.openvino_runner),
 }
-_SHORT_CALL = 0.05  # seconds
 
 
 def tables(setup: Setup) -> Iterator[Table]:
@@ -48,17 +48,19 @@ def compare(setup: Setup, folders: Mapping[str, Path]) -> Iterator[Table]:
     speeds = Table(("items a second", "batch", "float", "`plain`", "`fast`", *present, "`fast`, of the roofline"))
     ratios = Table(("ratio", "batch", "`fast` to the faster int8 peer", "float to ORT float", "`plain` to float"))
     for name, folder in folders.items():
-        kept = setup.work / name.replace("/", "-")
+        kept = setup.work / name.removesuffix(_STATIC).replace("/", "-")
         kept.mkdir(parents=True, exist_ok=True)
         files = {peer: make(folder, kept, _inputs(folder, 2)) for peer, (make, _) in present.items()}
-        paths = {"float": folder} | {preset: _quantized(folder, kept / preset) for preset in ("plain", "fast")}
+        paths = {"float": folder, "plain": _quantized(folder, kept / "plain", preset="plain")}
+        options = {"activations": "static"} if name.endswith(_STATIC) else {}
+        paths["fast"] = _quantized(folder, kept / "-".join(["fast", *options.values()]), preset="fast", **options)
         models = {form: quantkit.load(path, "native", setup.threads) for form, path in paths.items()}
         ideal = _roofline_seconds(models["fast"], _inputs(folder, 1), setup.roofline)
         for batch in BATCHES:
             inputs = _inputs(folder, batch)
             calls: dict[str, Callable[[], object]] = {form: partial(model, **inputs) for form, model in models.items()}
             calls |= {peer: present[peer][1](file, inputs, setup.threads) for peer, file in files.items()}
-            seconds = interleave({key: _settled(call) for key, call in calls.items()}, setup.repeats)
+            seconds = interleave({key: settled(call) for key, call in calls.items()}, setup.repeats)
             rates = (figure(batch / taken) for taken in seconds.values())
             speeds.rows.append((name, str(batch), *rates, f"{batch * ideal / seconds['fast']:.0%}"))
             best = min(taken for key, taken in seconds.items() if "int8" in key)
@@ -67,8 +69,8 @@ def compare(setup: Setup, folders: Mapping[str, Path]) -> Iterator[Table]:
     yield from (speeds, ratios)
 
 
-def _quantized(folder: Path, output: Path) -> Path:
-    return output if output.exists() else quantkit.quantize(folder, output, preset=output.name, limit=2)
+def _quantized(folder: Path, output: Path, **options: Any) -> Path:
+    return output if output.exists() else quantkit.quantize(folder, output, limit=2, **options)
 
 
 def _inputs(folder: Path, batch: int) -> peers.Inputs:
@@ -77,17 +79,6 @@ def _inputs(folder: Path, batch: int) -> peers.Inputs:
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
     ids = rng.integers(config["vocab_size"], size=(batch, TOKENS))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-
-
-def _settled(call: Callable[[], object]) -> Trial:
-    """A trial that first lets the last engine's threads stop spinning. A short call is timed again, once warm."""
-
-    def trial() -> float:
-        time.sleep(0.02)
-        seconds = timed(call)()
-        return timed(call)() if seconds < _SHORT_CALL else seconds
-
-    return trial
 
 
 class _Counting(NativeBackend):
@@ -105,7 +96,7 @@ class _Counting(NativeBackend):
 
     def conv_with_ranges(self, x: Tensor, layer: Packed, *options: Any) -> tuple[Tensor, Tensor]:
         y, ranges = super().conv_with_ranges(x, layer[0], *options)
-        self.matmul_operations += 2 * y.size * layer[1]
+        self.matmul_operations += 2 * math.prod(y.shape) * layer[1]
         return y, ranges
 
     def attention(self, qkv: Tensor, layer: Packed, sequences: Sequences, cache: Cache | None = None) -> Tensor:

@@ -14,6 +14,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
+_SHORT_CALL = 0.05  # seconds
+
 Key = TypeVar("Key")
 Trial = Callable[[], float]
 """Does the work once, and gives the seconds that count."""
@@ -64,6 +66,17 @@ def timed(work: Callable[[], object]) -> Trial:
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
+
+    return trial
+
+
+def settled(call: Callable[[], object]) -> Trial:
+    """A trial that first lets the last engine's threads stop spinning. A short call is timed again, once warm."""
+
+    def trial() -> float:
+        time.sleep(0.02)
+        seconds = timed(call)()
+        return timed(call)() if seconds < _SHORT_CALL else seconds
 
     return trial
 

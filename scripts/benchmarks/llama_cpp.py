@@ -71,7 +71,7 @@ class LlamaCpp:
         """A float model's folder as a GGUF file of this kind, by llama.cpp's own tools."""
 
         def make(file: Path) -> None:
-            if kind in ("F32", "BF16"):
+            if kind in ("F32", "BF16", "Q8_0"):  # the converter writes the same Q8_0 as llama-quantize
                 converter = sources(self.work) / "convert_hf_to_gguf.py"
                 run(
                     sys.executable,

@@ -26,6 +26,9 @@ QK_INLINE __m128i narrowed(Ints x) {
 
 QK_INLINE Floats load(const float* from) { return {_mm256_loadu_ps(from)}; }
 QK_INLINE Ints load_ints(const void* from) { return {_mm256_loadu_si256(static_cast<const __m256i*>(from))}; }
+QK_INLINE Ints load(const int8_t* from) {
+  return {_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)))};
+}
 QK_INLINE Floats load_halves(const void* from) {
   return {_mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)))};
 }

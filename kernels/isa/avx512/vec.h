@@ -6,6 +6,8 @@
 #include "isa/compiler.h"
 #include "isa/table.h"
 
+#define QK_AVX512
+
 namespace qk {
 namespace {
 
@@ -22,6 +24,9 @@ struct Ints {
 
 QK_INLINE Floats load(const float* from) { return {_mm512_loadu_ps(from)}; }
 QK_INLINE Ints load_ints(const void* from) { return {_mm512_loadu_si512(from)}; }
+QK_INLINE Ints load(const int8_t* from) {
+  return {_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))};
+}
 QK_INLINE Floats load_halves(const void* from) {
   return {_mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)))};
 }

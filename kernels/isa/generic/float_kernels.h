@@ -4,6 +4,7 @@
 #include "isa/generic/attention.h"
 #include "isa/generic/block_kernels.h"
 #include "isa/generic/delta_rule.h"
+#include "isa/generic/epilogue.h"
 #include "isa/generic/float_tiles.h"
 #include "isa/generic/image_kernels.h"
 #include "isa/generic/logits.h"
@@ -24,6 +25,7 @@ constexpr FloatKernels float_kernels() {
       .tile = {kFloatTile<f32>, kFloatTile<f16>, kFloatTile<bf16>, kFloatTile<int8>, kFloatTile<int4>},
       .widen = {nullptr, widen<f16>, widen<bf16>, widen<int8>, widen<int4>},
       .finish = finish,
+      .finish_codes = finish_codes,
       .activate = activate,
       .add = add,
       .multiply = multiply,

@@ -156,50 +156,5 @@ void widen(const Tile& tile, float* out) {
   }
 }
 
-// Called with constants for a whole panel, so that its loops hold no test.
-template <Activation kKind>
-QK_INLINE void finish_rows(const Epilogue& given, int columns, bool adding) {
-  const Floats bias[2] = {load(given.bias), load(given.bias + kLanes)};
-  const float *sums = given.sums, *residual = given.residual;
-  float* out = given.out;
-  for (int64_t rows = given.rows, stride = given.stride, at = 0; rows > 0; --rows, sums += kPanelWidth, at += stride) {
-    QK_UNROLL
-    for (int column = 0; column < kPanelWidth; column += kLanes) {
-      if (column >= columns) break;
-      Floats y = load(sums + column) + bias[column / kLanes];
-      if (adding) y = y + load_some(residual + at + column, columns - column);
-      store_some(out + at + column, activated<kKind>(y), columns - column);
-    }
-  }
-}
-
-template <Activation kKind>
-QK_INLINE void finish_gated(const Epilogue& given, int columns) {
-  const Floats gate_bias = load(given.bias), bias = load(given.bias + kLanes);
-  const float* sums = given.sums;
-  float* out = given.out;
-  for (int64_t rows = given.rows, stride = given.stride, at = 0; rows > 0; --rows, sums += kPanelWidth, at += stride) {
-    store_some(out + at, activated<kKind>(load(sums) + gate_bias) * (load(sums + kLanes) + bias), columns);
-  }
-}
-
-template <Activation kKind>
-QK_NOINLINE void finish_tile(const Epilogue& given) {
-  if (given.gated)
-    return given.columns == kLanes ? finish_gated<kKind>(given, kLanes) : finish_gated<kKind>(given, given.columns);
-  if (given.columns < kPanelWidth) return finish_rows<kKind>(given, given.columns, given.residual);
-  given.residual ? finish_rows<kKind>(given, kPanelWidth, true) : finish_rows<kKind>(given, kPanelWidth, false);
-}
-
-void finish(const Epilogue& given) {
-  with_activation(given.activation, [&]<Activation kKind>() { finish_tile<kKind>(given); });
-  if (!given.extremes) return;
-  Extremes extremes(given.extremes);
-  for (int row = 0; row < given.rows; ++row) {
-    const float* out = given.out + row * given.stride;
-    for_vectors(given.columns, [&](int64_t at, int64_t n) { extremes.include(load_some(out + at, n)); });
-  }
-}
-
 }  // namespace
 }  // namespace qk

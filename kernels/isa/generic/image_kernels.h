@@ -107,6 +107,15 @@ void largest_of_taps(const Taps& taps, float* out) {
             [=](Floats peak, int64_t at, int64_t n) { store_some(out + at, peak, n); });
 }
 
+// The vector type has no bytes, so this loop is left to the compiler.
+void largest_codes(const int8_t* const* pixels, int64_t count, int64_t channels, int8_t* __restrict out) {
+  for (int64_t at = 0; at < channels; ++at) out[at] = INT8_MIN;
+  for (int64_t tap = 0; tap < count; ++tap) {
+    const int8_t* codes = pixels[tap];
+    for (int64_t at = 0; at < channels; ++at) out[at] = codes[at] > out[at] ? codes[at] : out[at];
+  }
+}
+
 void average_of_taps(const Taps& taps, float divisor, float* out) {
   const auto step = [pixels = taps.pixels](Floats sum, int64_t tap, int64_t at, int64_t n) {
     return sum + load_some(pixels[tap] + at, n);
@@ -168,8 +177,8 @@ void rescale_channels(const Centred& given, const float* gains, const float* shi
 }
 
 constexpr ImageKernels kImageKernels{
-    transpose,     join_runs,   interleave_taps, largest_of_taps,  average_of_taps,
-    depthwise_sum, whole_steps, channel_moments, rescale_channels,
+    transpose,       join_runs,     interleave_taps, largest_of_taps, largest_codes,
+    average_of_taps, depthwise_sum, whole_steps,     channel_moments, rescale_channels,
 };
 
 }  // namespace

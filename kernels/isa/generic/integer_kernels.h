@@ -1,6 +1,7 @@
 // The dispatch table of integer kernels over an instruction set's `Dot`, and the choice among its tiles.
 #pragma once
 
+#include "isa/generic/gather_codes.h"
 #include "isa/generic/integer_tiles.h"
 #include "isa/generic/quantize.h"
 #include "isa/generic/quantize_group.h"
@@ -46,7 +47,8 @@ struct IntegerTiles {
   static Done whole(const Tile& tile, const Epilogue& ending) {
     using Kernel = IntegerTile<Dot, kBits, kTileRows, 1>;
     const bool simple = ending.activation == Activation::none || ending.activation == Activation::relu;
-    const bool finishing = simple && !ending.gated && ending.columns == kPanelWidth && bool(ending.extremes) == kAffine;
+    const bool floats = !ending.gated && !ending.codes.out && !ending.codes.residual;
+    const bool finishing = simple && floats && ending.columns == kPanelWidth && bool(ending.extremes) == kAffine;
     const auto kernel = !finishing        ? Kernel::template run_whole<kAffine, false, false>
                         : ending.residual ? Kernel::template run_whole<kAffine, true, true>
                                           : Kernel::template run_whole<kAffine, true, false>;
@@ -78,8 +80,13 @@ constexpr IntegerKernels integer_kernels() {
       .add_offsets = add_offsets<Code>,
       .quantize_group = quantize_group<Code>,
       .quantize_spans = quantize_spans<Code>,
+      .gather_codes = nullptr,
   };
-  if constexpr (kBits == 8) kernels.offset = Dot::kOffset, kernels.whole = Tiles::whole;
+  if constexpr (kBits == 8) {
+    kernels.offset = Dot::kOffset;
+    kernels.whole = Tiles::whole;
+    kernels.gather_codes = gather_codes<Dot>;
+  }
   return kernels;
 }
 

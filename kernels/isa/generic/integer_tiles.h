@@ -2,9 +2,10 @@
 //
 //   Code                       an input's code in a group: int8_t, or int16_t where weights go two at a time
 //   kOffset                    added to 8-bit weights: 128 where the instruction takes them unsigned, else 0
-//   add(sum, weights, inputs)  adds to each lane the exact products of its weights with a broadcast word of inputs
-//   add_both                   in place of `add`, does the same for both vectors of a row
+//   add(sum, weights, inputs)  adds to each lane the exact products of its weights with its word of inputs
+//   add_both                   does the same for both vectors of a row, and tiles then use it in place of `add`
 //   pairs(bytes)               for int16_t: half a vector of unsigned bytes, widened
+//   copy_chunk(from, to)       for int16_t: a chunk of int8 codes, widened
 //   widen(sum)                 where `add` keeps two 16-bit sums a lane, good for kNarrowSpan inputs: their total
 #pragma once
 

@@ -5,7 +5,7 @@
 
 // Given intrinsics, GCC reorders a tile's sums until they spill. On Zen 3, this order also keeps the additions off the
 // multipliers' pipes most often.
-#if defined(__GNUC__) && !defined(__clang__)
+#if defined(__GNUC__) && !defined(__clang__) && !defined(QK_SIMULATED)
 #define QK_ADD_BOTH(multiply, add, by_intrinsics)                                                 \
   Ints product;                                                                                   \
   __asm__(multiply " %3, %4, %2\n" multiply " %3, %5, %3\n" add " %3, %1, %1\n" add " %2, %0, %0" \
@@ -25,6 +25,11 @@ struct PairDot {
   using Code = int16_t;
   static constexpr int32_t kOffset = 128;
   static QK_INLINE Ints pairs(const uint8_t* bytes) { return load_bytes_as_shorts(bytes); }
+  static QK_INLINE void copy_chunk(const int8_t* from, Code* to) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_cvtepi8_epi16(bytes));
+  }
+  static QK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) { return add_short_products(sum, weights, inputs); }
   static QK_INLINE void add_both(Ints* sums, Ints left, Ints right, Ints inputs) {
     QK_ADD_BOTH("vpmaddwd", "vpaddd", add_short_products);
   }

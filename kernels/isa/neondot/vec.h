@@ -29,6 +29,11 @@ QK_INLINE Floats load(const float* from) { return {vld1q_f32(from)}; }
 QK_INLINE Ints load_ints(const void* from) {
   return {vreinterpretq_u32_u8(vld1q_u8(static_cast<const uint8_t*>(from)))};
 }
+QK_INLINE Ints load(const int8_t* from) {
+  int32_t bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return from_signed(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(bytes))))));
+}
 QK_INLINE Floats load_halves(const void* from) {
   return {vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(static_cast<const uint8_t*>(from))))};
 }

@@ -42,6 +42,7 @@ inline Ints from_lanes(Vector x) {
 // No load or store needs alignment.
 inline Floats load(const float* from) { return from_bytes<Floats>(from); }
 inline Ints load_ints(const void* from) { return from_bytes<Ints>(from); }
+inline Ints load(const int8_t* from) { return from_lanes(Lanes<int32_t>{from[0], from[1], from[2], from[3]}); }
 inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 inline void store(int32_t* to, Ints x) { std::memcpy(to, &x, sizeof x); }
 // These two take values that fit.

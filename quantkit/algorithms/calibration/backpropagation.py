@@ -32,7 +32,7 @@ from quantkit.quant.arrays import namespace
 
 # From the backend, a batch's file, a stage and its layers' gradients, to sums that merge. It is sent to the workers.
 Reducer = Callable[[Backend, Path, int, list[LayerGradient]], dict[Any, Any]]
-_TILE_LOGITS = 1 << 22
+_TILE_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}
 
 
 def has_gradients(network: Architecture, batch_files: list[Path], ops: Backend) -> bool:
@@ -109,7 +109,7 @@ class _BackwardRun:
         """The head runs on a few rows at a time, and what the reducer makes of it is added to `found`."""
         head, hidden = self.network.head, ops.reshape(output, (len(output), -1))
         gradient = namespace(output).zeros(hidden.shape, np.float32)
-        step = max(_TILE_LOGITS // (head.outputs if head else hidden.shape[1]), 32)
+        step = max(_TILE_LOGITS[ops.device] // (head.outputs if head else hidden.shape[1]), 32)
         for start in range(0, len(rows), step):
             x = ops.take_rows(hidden, tile := ops.upload(rows[start : start + step]))
             with recording(ops) as (recorder, tape):

@@ -18,6 +18,7 @@ from quantkit.algorithms.calibration import memory
 from quantkit.algorithms.calibration.context import BackendHandle, CalibrationContext
 from quantkit.architectures.base import Architecture
 from quantkit.architectures.generation import Sampling, cache_bytes, decode, sample_tokens
+from quantkit.backends import Backend, Tensor
 from quantkit.base import progress
 from quantkit.base.errors import InputError, muting_warnings
 from quantkit.base.units import format_size
@@ -95,8 +96,8 @@ class _SeededRows(Sampling):
     generators: list[np.random.Generator] = field(default_factory=list)
 
     @np.errstate(all="ignore")
-    def draw(self, logits: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        return np.asarray(sample_tokens(logits, np.array([each.random() for each in self.generators]))[0])
+    def choose(self, ops: Backend, logits: Tensor, random: np.random.Generator) -> np.ndarray:
+        return ops.download(sample_tokens(logits, np.array([each.random() for each in self.generators]))[0])
 
 
 @dataclass(frozen=True)

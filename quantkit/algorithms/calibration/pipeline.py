@@ -18,6 +18,7 @@ from quantkit.algorithms.calibration.context import CalibrationContext
 from quantkit.algorithms.calibration.gradient_statistics import collect_gradient_statistics
 from quantkit.algorithms.calibration.memory import relative_batch_size, split_by_hessian_memory
 from quantkit.algorithms.calibration.sample_store import load_inputs
+from quantkit.algorithms.calibration.scratch import kept_on_gpu
 from quantkit.algorithms.calibration.stages import (
     layers_by_input,
     sequential_steps,
@@ -63,7 +64,7 @@ def quantize_weights(
     quantizer = Quantizer(context.folder, context.backend.device, context.host_threads)
     pending = {name: [_job(loaded, name, settings) for settings in wanted] for name, wanted in choices.items()}
     total = sum(_weight_count(jobs) for jobs in pending.values())
-    with progress.track("Calibrating" if batch_files else "Quantizing", total) as advance:
+    with progress.track("Calibrating" if batch_files else "Quantizing", total) as advance, kept_on_gpu(context):
         for jobs in _Pipeline(loaded, batch_files, context, pending, result).run():
             for job, tensor in zip(jobs, context.executor.map(quantizer, jobs), strict=True):
                 result.tensors[job.name, job.settings] = tensor

@@ -113,7 +113,14 @@ class CudaBackend:
         return layer(x, activation, residual)
 
     def conv_with_ranges(
-        self, x: Tensor, layer: Conv, activation: str | None, residual: Tensor, in_place: bool, ranges: Tensor
+        self,
+        x: Tensor,
+        layer: Conv,
+        activation: str | None,
+        residual: Tensor,
+        in_place: bool,
+        ranges: Tensor,
+        output_plan: object = None,
     ) -> tuple[Tensor, Tensor]:
         return layer(x, activation, residual), None
 

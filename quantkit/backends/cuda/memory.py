@@ -17,6 +17,7 @@ from quantkit.base.units import format_size
 
 _BUSY_SECONDS = 0.01  # longer than a step of decoding, for which waking from sleep would be too slow
 _QUEUED_BYTES = 2**16  # CUDA queues copies up to this size, and waits for its stream before a larger one
+_STAGED_BYTES = 2**24
 
 _marks: deque[Any] = deque(maxlen=2)
 
@@ -94,11 +95,23 @@ def fill(x: Tensor, array: np.ndarray) -> Tensor:
     if array.nbytes > _QUEUED_BYTES:
         wait()
     array = np.asarray(array, x.dtype, "C")
-    if array.size:
+    if array.nbytes > _STAGED_BYTES:
+        _copy_through_pinned_memory(x, array.reshape(-1).view(np.uint8))
+    elif array.size:
         x.data.copy_from_host_async(array.ctypes.data, array.nbytes)  # it returns once the array has been read
     if isinstance(x, Indices):
         x.host = array.copy()
     return x
+
+
+def _copy_through_pinned_memory(x: Tensor, data: np.ndarray) -> None:
+    """CUDA's own staging serves one thread at a time. Here each thread reads its own part of a mapped file."""
+    pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(_STAGED_BYTES), np.uint8, _STAGED_BYTES)
+    for start in range(0, len(data), _STAGED_BYTES):
+        part = data[start : start + _STAGED_BYTES]
+        pinned[: len(part)] = part
+        (x.data + start).copy_from_host_async(pinned.ctypes.data, len(part))
+        cupy.cuda.get_current_stream().synchronize()
 
 
 def on_device(array: np.ndarray | None, dtype: Any = np.float32) -> Tensor:

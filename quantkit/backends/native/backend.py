@@ -10,8 +10,11 @@ from quantkit.backends import specs
 from quantkit.backends.checks import check_shape, host_tensor, reshaped
 from quantkit.backends.native import images, layers
 from quantkit.backends.native.layers import extension
-from quantkit.backends.protocol import Cache, LogitComparison, Packed, Sequences
+from quantkit.backends.protocol import Cache, Int8Images, LogitComparison, Packed, Sequences, Tensor
 from quantkit.base.errors import check_choice
+from quantkit.quant import InputPlan
+
+Images = np.ndarray | Int8Images
 
 
 class NativeBackend:
@@ -82,16 +85,22 @@ class NativeBackend:
 
     def conv_with_ranges(
         self,
-        x: np.ndarray,
+        x: Images,
         layer: Packed,
         activation: str | None,
-        residual: np.ndarray | None,
+        residual: Images | None,
         in_place: bool,
         ranges: np.ndarray | None,
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+        output_plan: InputPlan | None = None,
+    ) -> tuple[Tensor, np.ndarray | None]:
+        function = layers.activation(activation)
         if isinstance(layer, extension.Depthwise):
-            return layer.run(self._engine, x, layers.activation(activation), residual), None
-        return layer.run(self._engine, x, ranges, layers.activation(activation), residual, in_place)
+            return layer.run(self._engine, images.operand(x)[0], function, images.operand(residual)[0]), None
+        values = images.operand(x, layer.takes_int8)[0]
+        added, added_plan = images.operand(residual, layer.has_int8_epilogue(function))
+        wanted = output_plan and layers.input_plan(output_plan)
+        y, ranges = layer.run(self._engine, values, ranges, function, added, in_place, added_plan, wanted)
+        return (Int8Images(y, output_plan) if output_plan and y.dtype == np.int8 else y), ranges
 
     def pack_norm(self, spec: specs.NormSpec) -> Packed:
         return images.group_norm(spec) if spec.kind == "group" else layers.row_norm(spec)
@@ -129,7 +138,9 @@ class NativeBackend:
         check_choice("A pooling", mode, specs.TOKEN_POOLINGS)
         return self._engine.pool_tokens(x, sequences.offsets, extension.TokenPooling[mode])
 
-    def pool_pixels(self, x: np.ndarray, spec: specs.PoolSpec) -> np.ndarray:
+    def pool_pixels(self, x: Images, spec: specs.PoolSpec) -> Tensor:
+        if isinstance(x, Int8Images):
+            return Int8Images(self.pool_pixels(x.codes, spec), x.plan)
         return self._engine.pool_pixels(x, images.pooling_window(spec, x.shape), spec.kind == "max")
 
     def activate(self, x: np.ndarray, activation: str) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantkit.backends.native import layers
 from quantkit.backends.native.layers import contiguous, extension
+from quantkit.backends.protocol import Int8Images
 from quantkit.backends.specs import ConvSpec, NormSpec, PoolSpec
 from quantkit.quant import QTensor
 
@@ -20,6 +21,13 @@ def pooling_window(spec: PoolSpec, shape: tuple[int, ...]) -> Any:
     spec.output_shape(shape)
     rows, columns = spec.padding
     return extension.Window(spec.kernel or shape[1:3], spec.stride, (1, 1), (rows, rows, columns, columns))
+
+
+def operand(x: np.ndarray | Int8Images | None, takes_int8: bool = False) -> tuple[np.ndarray | None, Any]:
+    """A convolution's input or residual as the extension takes it, and the plan of its codes if it has those."""
+    if not isinstance(x, Int8Images):
+        return x, None
+    return (x.codes, layers.input_plan(x.plan)) if takes_int8 else (x.dequantize(), None)
 
 
 def convolution(engine: Any, spec: ConvSpec) -> Any:

@@ -123,6 +123,7 @@ class ReferenceBackend:
         residual: np.ndarray | None,
         in_place: bool,
         ranges: np.ndarray | None,
+        output_plan: object = None,
     ) -> tuple[np.ndarray, np.ndarray | None]:
         return self.conv(x, layer, activation, residual), None
 

@@ -47,6 +47,10 @@ class NumberFormat(ABC):
         """The multiples of a block's MinMax range that the MSE scale search tries."""
         return tuple(np.linspace(1, 0.72, 8))
 
+    def integer_bounds(self, affine: bool) -> tuple[int, int] | None:
+        """The least and the largest value before scaling, if the values are all the integers between those."""
+        return None
+
     def nearest(self, zero_points: Array | None, affine: bool) -> Callable[[Array, Array], None]:
         """A function of `(values, out)` that writes the nearest values of the format, before scaling, to `out`."""
 

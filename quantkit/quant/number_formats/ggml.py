@@ -53,6 +53,9 @@ class GgmlFormat(NumberFormat):
     def decode(self, codes: Array) -> Array:
         return codes.astype(np.float32) + np.float32(self.bounds[0] - self.code_range(False)[0])
 
+    def integer_bounds(self, affine: bool) -> tuple[int, int] | None:
+        return int(self.bounds[0]), int(self.bounds[1])
+
     def nearest(self, zero_points: Array | None, affine: bool) -> Callable[[Array, Array], None]:
         low, high = map(np.float32, self.bounds)
 
@@ -80,6 +83,9 @@ class Iq4(GgmlFormat):
 
     def decode(self, codes: Array) -> Array:
         return namespace(codes).asarray(_IQ4_VALUES).take(codes + 8)
+
+    def integer_bounds(self, affine: bool) -> None:
+        return None
 
     def nearest(self, zero_points: Array | None, affine: bool) -> Callable[[Array, Array], None]:
         table = _IQ4_VALUES[_IQ4_INDICES]

@@ -38,6 +38,9 @@ class Integer(NumberFormat):
             return xp.where(-low >= high, low, high) / np.float32(qmin) + np.float32(0)
         return xp.maximum(xp.abs(low) / np.float32(-qmin), high / np.float32(qmax))
 
+    def integer_bounds(self, affine: bool) -> tuple[int, int]:
+        return self.code_range(affine)
+
     def nearest(self, zero_points: Array | None, affine: bool) -> Callable[[Array, Array], None]:
         offset = np.float32(0) if zero_points is None else zero_points.astype(np.float32)
         low, high = (bound - offset for bound in self.code_range(affine))

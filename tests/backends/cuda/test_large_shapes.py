@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from quantkit import Scheme
+from quantkit.algorithms import gptq
 from quantkit.backends import Sequences, cuda, get_backend
 from quantkit.backends.specs import AttentionSpec, LinearSpec, Rotary
 from quantkit.base.errors import InputError
 from quantkit.quant import InputPlan, Rotate, Smooth
-from quantkit.quant.arrays import BFLOAT16
+from quantkit.quant.arrays import BFLOAT16, to_device
 from support import formulas
 from support.backends import run, run_linear
 from support.gpu import NEEDS_GPU
@@ -120,3 +122,15 @@ def test_a_float_matmul_on_tensor_cores_is_as_accurate_as_float32(ops, monkeypat
     monkeypatch.setattr("quantkit.backends.cuda.matmul._FAST_TENSOR_CORES", ())
     plain = error()
     assert split < 1.5 * plain < 1e-5
+
+
+@pytest.mark.parametrize("scheme", [Scheme("block", 32, bits=4), Scheme("channel", affine=True, bits=3)], ids=str)
+def test_gptqs_kernel_rounds_as_the_cpu_does(scheme):
+    random = np.random.default_rng(0)
+    targets = 4 * random.standard_normal((32, 1000), np.float32)
+    factors = np.float32(np.eye(32) + 0.1 * np.tril(random.standard_normal((32, 32)), -1))
+    points = random.integers(-2, 3, 1000, np.int8) if scheme.affine else None
+    on_gpu = [None if each is None else to_device(each, "cuda") for each in (targets, factors, points)]
+    expected, actual = gptq._round_columns(targets, factors, points, scheme), gptq._round_columns(*on_gpu, scheme)
+    assert (to_device(actual[0], "cpu") == expected[0]).mean() > 0.999
+    assert np.isclose(to_device(actual[1], "cpu"), expected[1], atol=1e-4).mean() > 0.999

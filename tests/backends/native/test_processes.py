@@ -84,3 +84,15 @@ print(right())
 """
     words, status = outcome(start(script))
     assert (sorted(words), status) == (["True", "starting"], 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs __cxa_atexit")
+def test_an_operation_may_outlive_the_interpreter():
+    script = """
+import ctypes
+libc = ctypes.CDLL(None)
+getattr(libc, "__cxa_atexit")(libc.usleep, ctypes.c_void_p(400_000), None)  # after Python has finalized
+threading.Thread(target=endless, daemon=True).start()
+threading.Event().wait(0.5)
+"""
+    assert outcome(start(script)) == (["starting"], 0)
