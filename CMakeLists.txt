@@ -46,8 +46,10 @@ add_library(kernels STATIC
   kernels/drivers/attention.cpp
   kernels/drivers/cached_matmul.cpp
   kernels/drivers/conv.cpp
+  kernels/drivers/cross_attention.cpp
   kernels/drivers/delta_net.cpp
   kernels/drivers/depthwise.cpp
+  kernels/drivers/experts.cpp
   kernels/drivers/group_norm.cpp
   kernels/drivers/image_inputs.cpp
   kernels/drivers/images.cpp

@@ -15,8 +15,10 @@
 
 #include "drivers/attention.h"
 #include "drivers/conv.h"
+#include "drivers/cross_attention.h"
 #include "drivers/delta_net.h"
 #include "drivers/depthwise.h"
+#include "drivers/experts.h"
 #include "drivers/group_norm.h"
 #include "drivers/images.h"
 #include "drivers/linear.h"
@@ -182,6 +184,9 @@ NB_MODULE(_native, module) {
   nb::class_<SharedMatrix>(module, "Matrix")
       .def(nb::init<const Engine&, const Weights&, const OptionalTensor&, InputPlan, bool>(), "engine"_a, "weights"_a,
            "bias"_a.none(), "plan"_a, "gated"_a, without_gil);
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<std::vector<SharedMatrix>, std::vector<SharedMatrix>, Activation, int64_t, bool,
+                    std::vector<double>>());
   nb::class_<Embedding>(module, "Table").def(nb::init<Weights, std::vector<Transform>>());
   nb::class_<Norm>(module, "Norm")
       .def(nb::init<NormKind, OptionalTensor, OptionalTensor, double>(), "kind"_a, "weight"_a.none(), "bias"_a.none(),
@@ -216,6 +221,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def("linear", linear, "x"_a, "matrix"_a, "activation"_a, "residual"_a.none(), without_gil)
       .def("grouped_linear", grouped_linear, without_gil)
+      .def("experts", experts, without_gil)
+      .def("cross_attention", cross_attention, without_gil)
       .def("embed", embed, without_gil)
       .def("norm", norm, without_gil)
       .def("attention", attention, "qkv"_a, "layer"_a, "offsets"_a, "positions"_a, "cache"_a.none(),

@@ -57,6 +57,7 @@ std::vector<Band> split_into_bands(const std::vector<SharedMatrix>& layers, cons
   for (size_t index = 0; index < layers.size(); ++index) {
     const Matrix* matrix = layers[index].matrix.get();
     const int64_t end = offsets[index + 1], groups = ceil_div(end - offsets[index], kGroupRows);
+    if (groups == 0) continue;
     const int64_t step = ceil_div(groups, ceil_div(groups, matrix->cached_groups())) * kGroupRows;
     for (int64_t row = offsets[index]; row < end; row += step)
       bands.push_back({matrix, row, std::min(step, end - row)});
@@ -101,33 +102,46 @@ Tensor linear(const Engine& engine, const Tensor& x, const SharedMatrix& layer, 
 }
 
 // A task quantizes a band's rows, which then stay in its core's cache. Where bands are few, several tasks share one.
+void multiply_grouped(Pool& pool, const std::vector<SharedMatrix>& layers, const std::vector<int64_t>& offsets,
+                      const float* x, const std::vector<int64_t>& sources, Activation activation, float* y) {
+  const int64_t inputs = layers[0].matrix->inputs(), outputs = layers[0].matrix->outputs();
+  const std::vector<Band> bands = split_into_bands(layers, offsets);
+  const int64_t runs = ceil_div(kGroupedTasksPerThread * pool.threads(), int64_t(bands.size()));
+  pool.run(int64_t(bands.size()) * runs, [&](int64_t task) {
+    thread_local Scratch room;
+    const auto& [matrix, first_row, count] = bands[task / runs];
+    const int64_t first = task % runs * matrix->panels() / runs, end = (task % runs + 1) * matrix->panels() / runs;
+    if (first == end) return;
+    uint8_t* groups = room.get<uint8_t>(ceil_div(count, kGroupRows) * matrix->group_bytes());
+    for (int64_t row = 0; row < count; ++row) {
+      matrix->fill_row(x + sources[first_row + row] * inputs, groups + row / kGroupRows * matrix->group_bytes(),
+                       int(row % kGroupRows));
+    }
+    matrix->multiply(groups, count, first, end, {y + first_row * outputs, nullptr, outputs, activation});
+  });
+}
+
+const Matrix& check_alike(const std::vector<SharedMatrix>& layers) {
+  require(!layers.empty(), "A grouped matmul needs a layer.");
+  const Matrix& first = *layers[0].matrix;
+  for (const SharedMatrix& layer : layers) {
+    require(layer.matrix->inputs() == first.inputs() && layer.matrix->outputs() == first.outputs(),
+            "The layers differ in shape.");
+  }
+  return first;
+}
+
 Tensor grouped_linear(const Engine& engine, const Tensor& x, const std::vector<SharedMatrix>& layers,
                       const Tensor& offsets, const Tensor& rows, Activation activation) {
-  require(!layers.empty(), "A grouped matmul needs a layer.");
-  const int64_t inputs = layers[0].matrix->inputs(), outputs = layers[0].matrix->outputs();
-  for (const SharedMatrix& layer : layers) {
-    require(layer.matrix->inputs() == inputs && layer.matrix->outputs() == outputs, "The layers differ in shape.");
-  }
-  x.expect_rows(inputs);
+  const Matrix& first = check_alike(layers);
+  x.expect_rows(first.inputs());
   offsets.expect(Dtype::i32, {int64_t(layers.size()) + 1});
-  const Tensor y = Tensor::empty({rows.expect_rank(Dtype::i32, 1).shape[0], outputs});
+  const Tensor y = Tensor::empty({rows.expect_rank(Dtype::i32, 1).shape[0], first.outputs()});
   engine.submit([=](Pool& pool) {
-    const std::vector<Band> bands = split_into_bands(layers, read_offsets(offsets, y.shape[0]));
-    std::vector<int64_t> sources(rows.ints(), rows.ints() + rows.size());
+    const std::vector<int64_t> starts = read_offsets(offsets, y.shape[0]),
+                               sources(rows.ints(), rows.ints() + rows.size());
     for (const int64_t row : sources) checked_index(row, x.shape[0], "Row");
-    const int64_t runs = ceil_div(kGroupedTasksPerThread * pool.threads(), int64_t(bands.size()));
-    pool.run(int64_t(bands.size()) * runs, [&](int64_t task) {
-      thread_local Scratch room;
-      const auto& [matrix, first_row, count] = bands[task / runs];
-      const int64_t first = task % runs * matrix->panels() / runs, end = (task % runs + 1) * matrix->panels() / runs;
-      if (first == end) return;
-      uint8_t* groups = room.get<uint8_t>(ceil_div(count, kGroupRows) * matrix->group_bytes());
-      for (int64_t row = 0; row < count; ++row) {
-        matrix->fill_row(x.floats() + sources[first_row + row] * inputs,
-                         groups + row / kGroupRows * matrix->group_bytes(), int(row % kGroupRows));
-      }
-      matrix->multiply(groups, count, first, end, {y.floats() + first_row * outputs, nullptr, outputs, activation});
-    });
+    multiply_grouped(pool, layers, starts, x.floats(), sources, activation, y.floats());
   });
   return y;
 }

@@ -17,6 +17,9 @@ constexpr int64_t kMostBfloatRows = 4 * kGroupRows;
 // Memory's latency times the bandwidth of one core.
 constexpr int64_t kStreamAhead = 1 << 10;
 
+// Shared by all layers, so that it stays in the cache.
+alignas(kCacheLine) constexpr float kNoBias[2 * kMostLanes] = {};
+
 int bits_of(Storage storage) {
   constexpr int kBits[kStorages] = {32, 16, 16, 8, 4};
   return kBits[int(storage)];
@@ -71,9 +74,10 @@ Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTenso
   slab_blocks_ = ceil_div(quant_.blocks, ceil_div(group_bytes(), kSlabBytes));
 
   panels_ = lasting_buffer(checked_product({panels(), panel_bytes()}));
-  bias_.resize(panels() * panel_width());
-  if (weights.offsets) offsets_.resize(bias_.size() * quant_.blocks);
-  if (affine_inputs) column_sums_.resize(bias_.size());
+  const int64_t columns = panels() * panel_width();
+  if (bias) bias_.resize(columns);
+  if (weights.offsets) offsets_.resize(columns * quant_.blocks);
+  if (affine_inputs) column_sums_.resize(columns);
   engine.pool().run_ranges(panels(), (64 << 10) / panel_bytes(), [&](int64_t begin, int64_t end) {
     for (int64_t panel = begin; panel < end; ++panel) pack_panel(weights, floats_or_null(bias), panel);
   });
@@ -131,7 +135,7 @@ Epilogue Matrix::epilogue(const float* sums, int64_t row, int rows, int64_t pane
   const Destination own = to.from(row * to.stride + column);
   return {
       .sums = sums,
-      .bias = &bias_[panel * panel_width()],
+      .bias = bias_.empty() ? kNoBias : &bias_[panel * panel_width()],
       .residual = own.residual,
       .out = own.out,
       .stride = to.stride,

@@ -74,7 +74,7 @@ class Matrix {
   ActivationQuant quant_;
   int64_t panel_block_bytes_, group_block_bytes_, slab_blocks_;
   Buffer panels_;
-  std::vector<float> bias_;           // [panel][column]
+  std::vector<float> bias_;           // [panel][column], where there is one
   std::vector<float> offsets_;        // [panel][block][column], where the weights have them
   std::vector<int32_t> column_sums_;  // [panel][column], for affine inputs
 };

@@ -39,6 +39,15 @@ struct QueryGroup {
   float totals[kGroupRows * kMostLanes];  // [12][lanes]: the sum of the weights so far
 };
 
+// One token's queries, over `count` keys and values that are rows of [heads][head_dim].
+struct QueryOverRows {
+  const float *queries, *keys, *values;
+  int64_t count, heads, head_dim;
+  float scale;
+  float* scratch;  // [heads][count]
+  float* sums;     // [heads][head_dim + 2]: the weighted values, the largest score, and the sum of the weights
+};
+
 struct AttentionKernels {
   // Writes `count` cosines and then `count` sines of float32(position * frequency), each times `gain`.
   void (*cos_sin)(int64_t position, const float* frequencies, int64_t count, double gain, float* cos_sin);
@@ -52,6 +61,7 @@ struct AttentionKernels {
   void (*advance)(QueryGroup&, const History&, int64_t slab, float* scratch, Scattered (&prefetches)[2]);
   // `sink_weight` joins the softmax's denominator, where the largest score weighs 1.
   void (*result)(const QueryGroup&, int row, int64_t head_dim, float sink_weight, float* out);
+  void (*over_rows)(const QueryOverRows&);
 };
 
 }  // namespace qk

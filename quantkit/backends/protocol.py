@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from quantkit.backends.specs import AttentionSpec, ConvSpec, DeltaNetSpec, LinearSpec, NormSpec, PoolSpec, TableSpec
+from quantkit.backends.specs import (
+    AttentionSpec,
+    ConvSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    LinearSpec,
+    NormSpec,
+    PoolSpec,
+    TableSpec,
+)
 from quantkit.quant import InputPlan
 
 Tensor = Any
@@ -221,3 +230,21 @@ class Backend(Protocol):
 
     def compare_logits(self, expected: Tensor, actual: Tensor, targets: Tensor) -> LogitComparison:
         """The KL divergence, losses and argmax of two [rows, classes] tensors, given each row's target class."""
+
+
+class DecodingKernels(Protocol):
+    """Operations that the native backend adds, so that a recorded decode step need not return to Python."""
+
+    def pack_experts(self, spec: ExpertsSpec) -> Packed: ...
+
+    def experts(self, x: Tensor, logits: Tensor, layer: Packed) -> Tensor:
+        """`nn.Experts.forward`, bit for bit."""
+
+    def cross_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, key_offsets: Tensor, scale: float
+    ) -> Tensor:
+        """The `attention` primitive, where each sequence has one query."""
+
+
+def decoding_kernels(ops: Backend) -> DecodingKernels | None:
+    return cast(DecodingKernels, ops) if ops.name == "native" else None

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -149,6 +150,18 @@ class ConvSpec:
         if len(shape) != 4 or shape[3] != channels * self.groups:
             raise InputError(f"This convolution takes images of {channels * self.groups} channels.")
         return (shape[0], *_checked_output_size(shape, (height, width), self.stride, self.padding, self.dilation), out)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertsSpec:
+    """`nn.Experts`, with each expert's two packed matmuls and its scale."""
+
+    gate_ups: Sequence[Any]
+    downs: Sequence[Any]
+    activation: str | None
+    top_k: int
+    normalize: bool
+    scales: np.ndarray
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from quantkit.backends import Backend, Tensor
+from quantkit.backends.protocol import decoding_kernels
 from quantkit.graph.int8_images import round_static
-from quantkit.graph.ir import Graph, Parameter, Value
+from quantkit.graph.ir import Graph, Node, Parameter, Value
 from quantkit.graph.observers import is_observed, notify_observers
-from quantkit.graph.primitives import PRIMITIVES
-from quantkit.graph.sizes import Dim, Size
+from quantkit.graph.primitives import PRIMITIVES, attention
+from quantkit.graph.sizes import Dim, Size, same_size
 from quantkit.graph.tracer import Tracer
 
 State = tuple[Tensor, ...]
@@ -20,6 +21,7 @@ State = tuple[Tensor, ...]
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "constant": lambda ops, uploaded: uploaded,
     "python": lambda ops, function, *arguments: function(ops, *arguments),
+    "experts": lambda ops, experts, *arguments: experts.forward(ops, *arguments),
     "round_static": round_static,
 }
 
@@ -51,11 +53,14 @@ class Interpreter:
         Those capture only the backend's kernels, so a graph with primitives or Python code is interpreted each time.
         So is one with a delta net, whose state would advance once more while the step is recorded.
         """
-        captured = all(
-            node.op not in ("python", "round_static", "delta_net") and node.op not in PRIMITIVES
-            for node in self.graph.nodes
-        )
-        return self._ops.record(step) if captured else step
+        return self._ops.record(step) if all(map(self._is_kernel, self.graph.nodes)) else step
+
+    def _is_kernel(self, node: Node) -> bool:
+        if node.op == "experts":
+            return node.arguments["experts"].packed(self._ops) is not None
+        if node.op == attention.name:  # a decode step has one query for each sequence
+            return decoding_kernels(self._ops) is not None and same_size(*(x.shape[2] for x in node.inputs[1:3]))
+        return node.op not in ("python", "round_static", "delta_net", *PRIMITIVES)
 
     def _run_nodes(self, index: int, values: dict[Value, Any]) -> None:
         ops, last_uses, observed = self._ops, self.graph.last_uses, is_observed() or isinstance(self._ops, Tracer)

@@ -121,7 +121,9 @@ def reuse_buffers(graph: Graph) -> Graph:
         if residual not in graph.last_uses[node]:
             return [node]
         producer = graph.producers[residual]
-        viewed = any(consumer.op in (*PRIMITIVES, "reshape", "python") for consumer in graph.consumers[residual])
+        viewed = any(
+            consumer.op in (*PRIMITIVES, "reshape", "python", "experts") for consumer in graph.consumers[residual]
+        )
         owned = producer.op in _ALLOCATING and stages[producer] is stages[node] and not viewed
         return [node.with_arguments(in_place=owned)]
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from quantkit.backends import Backend, Tensor
 from quantkit.backends.checks import check_indices
+from quantkit.backends.protocol import decoding_kernels
 from quantkit.base.errors import InputError
 from quantkit.execution.blas import single_threaded
 from quantkit.graph.gradients.tape import Tape, active_tape
@@ -324,6 +325,13 @@ class Attention(Primitive):
 
     The offsets are those of two `Sequences` of one count. Each sequence's queries see all of its own keys.
     """
+
+    def __call__(self, ops: Backend, *arguments: Any, **named: Any) -> Tensor:
+        if not isinstance(ops, Tracer) and not active_tape.get() and (kernels := decoding_kernels(ops)):
+            q, k, v, query_offsets, key_offsets, scale = self._bound(arguments, named).values() if named else arguments
+            if len(q) == len(query_offsets) - 1 and k.shape == v.shape:
+                return kernels.cross_attention(q, k, v, key_offsets, scale)
+        return super().__call__(ops, *arguments, **named)
 
     def compute(
         self, xp: Any, q: Array, k: Array, v: Array, query_offsets: Array, key_offsets: Array, scale: float

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from quantkit.backends import Backend, Packed, Tensor
+from quantkit.backends.protocol import decoding_kernels
+from quantkit.backends.specs import ExpertsSpec
 from quantkit.graph import primitives
-from quantkit.graph.gradients.tape import recorded
+from quantkit.graph.gradients.tape import active_tape, recorded
 from quantkit.graph.observers import is_observed
 from quantkit.graph.tracer import Tracer
 from quantkit.nn.linear import Fused, Linear
@@ -68,7 +70,7 @@ class Experts(Module):
     """Sends each token to the `top_k` experts with the largest router logits, and sums their weighted outputs.
 
     The weights are a softmax over the chosen logits if `normalize`, and otherwise over all. `scales` has a further
-    factor for each expert. Only the experts that get a token are read and packed.
+    factor for each expert. Only the experts that get a token are read and packed, until decoding packs them all.
     """
 
     min_observed = 0  # observers see at least this many tokens at each expert: its own, then the nearest misses
@@ -78,11 +80,29 @@ class Experts(Module):
     ) -> None:
         self.mlps, self.top_k, self.normalize, self.scales = tuple(mlps), top_k, normalize, scales
 
+    def pack(self, ops: Backend) -> Packed:
+        """All the experts, as one operation for decoding. None if the backend has no such operation for them."""
+        layers = (layer for mlp in self.mlps for layer in (mlp.gate_up.layers[0], mlp.down))
+        if (kernels := decoding_kernels(ops)) is None or any(layer.fake_quantize for layer in layers):
+            return None
+        if not all(mlp.gate_up.gated and mlp.packed(ops) for mlp in self.mlps):
+            return None
+        gate_ups, downs = zip(*(mlp.packed(ops) for mlp in self.mlps), strict=True)
+        scales = np.ones(len(downs)) if self.scales is None else self.scales
+        return kernels.pack_experts(
+            ExpertsSpec(gate_ups, downs, self.mlps[0].activation, self.top_k, self.normalize, scales)
+        )
+
     def forward(self, ops: Backend, x: Tensor, logits: Tensor) -> Tensor:
         if isinstance(ops, Tracer):  # the work depends on the logits' values
-            return ops.add_node("python", [x.shape], {"function": self.forward, "x": x, "logits": logits})[0]
+            return ops.add_node("experts", [x.shape], {"experts": self, "x": x, "logits": logits})[0]
+        watched = (
+            is_observed() or active_tape.get() or _routing.get() is not None or _router_logits.get() is not np.asarray
+        )
+        if not watched and self.is_packed(ops) and (packed := self.packed(ops)) and (kernels := decoding_kernels(ops)):
+            return kernels.experts(x, logits, packed)
         scores = _router_logits.get()(ops.download(logits))
-        chosen = np.sort(np.argpartition(-scores, self.top_k - 1, axis=1)[:, : self.top_k], axis=1)
+        chosen = np.sort(np.argsort(-scores, axis=1, kind="stable")[:, : self.top_k], axis=1)
         if (routing := _routing.get()) is not None:
             routing[self].append(chosen)
         if self.min_observed and is_observed():
@@ -95,7 +115,7 @@ class Experts(Module):
 
     @np.errstate(all="ignore")
     def _weights(self, ops: Backend, logits: Tensor, scores: np.ndarray, chosen: np.ndarray) -> Tensor:
-        exponentials = np.exp(scores - scores.max(axis=1, keepdims=True))
+        exponentials = np.exp(scores.astype(np.float64) - scores.max(axis=1, keepdims=True))
         own = np.take_along_axis(exponentials, chosen, axis=1)
         totals = (own if self.normalize else exponentials).sum(axis=1, keepdims=True)
         weights = own / totals if self.scales is None else own / totals * self.scales[chosen]

@@ -87,7 +87,7 @@ def test_a_network_pickles_runs_by_blocks_and_touches_tensors_through_the_backen
     expected = network.forward(ops, network.prepare(ops, inputs))
     # Primitives and the routing of experts work on the backend's arrays.
     reads_arrays = any(
-        node.op in (*PRIMITIVES, "python") for node in graph_of(network, network.prepare(ops, inputs)).nodes
+        node.op in (*PRIMITIVES, "python", "experts") for node in graph_of(network, network.prepare(ops, inputs)).nodes
     )
     network, ops = pickle.loads(pickle.dumps(network)), ops if reads_arrays else Hiding()
     run, state = interpreter(network, ops, network.prepare(ops, inputs), by_stage=True), ()

@@ -28,8 +28,7 @@ def test_one_graph_serves_every_batch_size(variant, name):
     graph, other = (graph_of(network, network.prepare(OPS, batch)) for batch in batches)
     assert graph is other
     assert len(graph.stages) == len(network.blocks) + 2
-    calls = [node.arguments["function"] for node in graph.nodes if node.op == "python"]
-    assert all(isinstance(call.__self__, quantkit.nn.Experts) for call in calls)
+    assert all(node.op != "python" for node in graph.nodes)
 
 
 class Custom(Architecture):

@@ -5,6 +5,7 @@
 
 #include "isa/attention_table.h"
 #include "isa/generic/float_tiles.h"
+#include "isa/generic/image_kernels.h"
 #include "isa/generic/transpose.h"
 
 namespace qk {
@@ -203,7 +204,43 @@ void attention_result(const QueryGroup& group, int row, int64_t head_dim, float 
   for_vectors(head_dim, [&](int64_t at, int64_t n) { store_some(out + at, load(sums.at(row, at)) * inverse, n); });
 }
 
-constexpr AttentionKernels kAttentionKernels{rope_cos_sin, apply_rope, remember, set_query, advance, attention_result};
+void attend_over_rows(const QueryOverRows& given) {
+  constexpr int kAhead = 3 << 10;  // bytes: memory's latency times the bandwidth of one core
+  const QueryOverRows task = given;
+  const int64_t dim = task.head_dim, count = task.count;
+  const float *keys = task.keys, *values = task.values;
+  for (int64_t key = 0; key < count; ++key) {
+    for (int64_t head = 0; head < task.heads; ++head, keys += dim) {
+      Floats sum = splat(0.0f);
+      for_vectors(dim, [&](int64_t at, int64_t n) {
+        fetch_line(reinterpret_cast<std::uintptr_t>(keys + at) + kAhead);
+        fetch_line(reinterpret_cast<std::uintptr_t>(values + (keys - task.keys) + at));
+        sum = fma(load_some(task.queries + head * dim + at, n), load_some(keys + at, n), sum);
+      });
+      task.scratch[head * count + key] = sum_of(sum) * task.scale;
+    }
+  }
+  for (int64_t head = 0; head < task.heads; ++head) {
+    float *weights = task.scratch + head * count, *sums = task.sums + head * (dim + 2);
+    Floats peaks = splat(-FLT_MAX), total = splat(0.0f);
+    for_vectors(count, [&](int64_t at, int64_t n) { peaks = max(peaks, load_some(weights + at, n, -FLT_MAX)); });
+    const float peak = sums[dim] = max_of(peaks);
+    for_vectors(count, [&](int64_t at, int64_t n) {
+      const Floats weight = bounded_exp(load_some(weights + at, n, -FLT_MAX) - splat(peak)) * splat(kWeightGain);
+      store_some(weights + at, weight, n);
+      total = total + weight;
+    });
+    sums[dim + 1] = sum_of(total);
+    const Taps rows{nullptr, count, dim};
+    const auto step = [&, own = values + head * dim](Floats sum, int64_t key, int64_t at, int64_t n) {
+      return fma(splat(weights[key]), load_some(own + key * task.heads * dim + at, n), sum);
+    };
+    fold_taps(rows, splat(0.0f), step, [&](Floats sum, int64_t at, int64_t n) { store_some(sums + at, sum, n); });
+  }
+}
+
+constexpr AttentionKernels kAttentionKernels{rope_cos_sin, apply_rope,       remember,        set_query,
+                                             advance,      attention_result, attend_over_rows};
 
 }  // namespace
 }  // namespace qk

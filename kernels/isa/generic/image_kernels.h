@@ -109,11 +109,19 @@ void largest_of_taps(const Taps& taps, float* out) {
 
 // The vector type has no bytes, so this loop is left to the compiler.
 void largest_codes(const int8_t* const* pixels, int64_t count, int64_t channels, int8_t* __restrict out) {
-  for (int64_t at = 0; at < channels; ++at) out[at] = INT8_MIN;
-  for (int64_t tap = 0; tap < count; ++tap) {
-    const int8_t* codes = pixels[tap];
-    for (int64_t at = 0; at < channels; ++at) out[at] = codes[at] > out[at] ? codes[at] : out[at];
-  }
+  const auto reduce = [&]<int kWidth>(int64_t first) QK_LAMBDA {
+    int8_t peaks[kWidth];
+    std::memset(peaks, INT8_MIN, kWidth);
+    for (int64_t tap = 0; tap < count; ++tap) {
+      const int8_t* codes = pixels[tap] + first;
+      QK_ROLLED
+      for (int at = 0; at < kWidth; ++at) peaks[at] = codes[at] > peaks[at] ? codes[at] : peaks[at];
+    }
+    std::memcpy(out + first, peaks, kWidth);
+  };
+  int64_t first = 0;
+  for (; first + kVectorBytes <= channels; first += kVectorBytes) reduce.template operator()<kVectorBytes>(first);
+  for (; first < channels; ++first) reduce.template operator()<1>(first);
 }
 
 void average_of_taps(const Taps& taps, float divisor, float* out) {

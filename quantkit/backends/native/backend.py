@@ -64,6 +64,18 @@ class NativeBackend:
     ) -> np.ndarray:
         return self._engine.grouped_linear(x, matrices, offsets.astype(np.int32), rows, layers.activation(activation))
 
+    def pack_experts(self, spec: specs.ExpertsSpec) -> Packed:
+        settings = layers.activation(spec.activation), spec.top_k, bool(spec.normalize), list(map(float, spec.scales))
+        return extension.Experts(spec.gate_ups, spec.downs, *settings)
+
+    def experts(self, x: np.ndarray, logits: np.ndarray, layer: Packed) -> np.ndarray:
+        return self._engine.experts(x, logits, layer)
+
+    def cross_attention(
+        self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, key_offsets: np.ndarray, scale: float
+    ) -> np.ndarray:
+        return self._engine.cross_attention(queries, keys, values, key_offsets, scale)
+
     def pack_table(self, spec: specs.TableSpec) -> Packed:
         return extension.Table(layers.weights(spec.weight), layers.transforms(spec.plan))
 
