@@ -31,7 +31,8 @@ void stream_panels(Pool& pool, const Matrix& matrix, const uint8_t* group, int64
   const int64_t panels = matrix.panels(), bytes = panels * matrix.panel_bytes(), threads = pool.threads();
   const int64_t wanted = threads * std::clamp<int64_t>(bytes / (threads * kStreamTaskBytes), 1, kTasksPerThread);
   const int64_t tasks = std::min({wanted, ceil_div(bytes, kLeastTaskBytes), panels});
-  const int64_t unit = panels >= 4 * tasks * matrix.streams(rows) ? matrix.streams(rows) : 1;
+  const bool in_sets = !matrix.takes_any_streams(rows) && panels >= 4 * tasks * matrix.streams(rows);
+  const int64_t unit = in_sets ? matrix.streams(rows) : 1;
   const auto border = [&](int64_t task) { return std::min(panels, ceil_div(panels, unit) * task / tasks * unit); };
   pool.run(tasks, [&](int64_t task) { matrix.multiply(group, rows, border(task), border(task + 1), whole); });
 }

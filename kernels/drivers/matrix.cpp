@@ -108,7 +108,10 @@ void Matrix::fill_row(const float* x, uint8_t* group, int row) const {
   for (int64_t at = 0; at < padded_inputs; at += kChunk) std::memcpy(out + at * kGroupRows, x + at, kChunk * sizeof *x);
 }
 
-int Matrix::streams(int64_t rows) const { return rows <= kFewRows && column_sums_.empty() ? floats_.streams[rows] : 1; }
+int Matrix::streams(int64_t rows) const {
+  if (rows > kFewRows || !column_sums_.empty()) return 1;
+  return takes_any_streams(rows) ? integers_->most_streams : floats_.streams[rows];
+}
 
 Tile Matrix::tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, float* sums) const {
   return {
@@ -124,6 +127,7 @@ Tile Matrix::tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, 
       .header_bytes = quant_.header_bytes,
       .column_sums = column_sums_.empty() ? nullptr : &column_sums_[panel * panel_width()],
       .apart = 0,
+      .streams = 1,
       .ahead = 0,
       .ahead_lines = 0,
       .scattered = nullptr,
@@ -167,13 +171,16 @@ void Matrix::complete(TileKernel multiply, const Tile& tile, const Epilogue& end
 // One core reads several distant runs of memory faster than one. Returns the first panel that is left over.
 int64_t Matrix::multiply_streams(const uint8_t* group, int rows, int64_t first_panel, int64_t end_panel,
                                  const Destination& destination) const {
-  const int count = streams(rows);
-  const int64_t length = count > 1 ? (end_panel - first_panel) / count : 0;
+  const int64_t most = streams(rows), given = end_panel - first_panel;
+  if (most == 1 || given < 2) return first_panel;
+  const int64_t taken = takes_any_streams(rows) ? given : given / most * most, length = ceil_div(taken, most);
   alignas(kCacheLine) float sums[kGroupRows * 2 * kMostLanes];
   for (int64_t panel = first_panel; panel < first_panel + length; ++panel) {
+    const int count = int(ceil_div(first_panel + taken - panel, length));
     for (int64_t first = 0; first < quant_.blocks; first += slab_blocks_) {
       Tile tile = tile_at(group, panel, first, sums);
       tile.apart = length * panel_bytes();
+      tile.streams = count;
       kernel()(tile, rows);
     }
     for (int stream = 0; stream < count; ++stream) {
@@ -182,7 +189,7 @@ int64_t Matrix::multiply_streams(const uint8_t* group, int rows, int64_t first_p
       finish(epilogue(own, 0, rows, panel + stream * length, destination), destination);
     }
   }
-  return first_panel + count * length;
+  return first_panel + taken;
 }
 
 void Matrix::multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, int64_t end_panel,

@@ -29,8 +29,9 @@ class Matrix {
   int64_t group_bytes() const { return quant_.blocks * group_block_bytes_; }
   // How many groups `multiply` should get at a time, so that they stay in the cache while the panels pass.
   int64_t cached_groups() const;
-  // How many panels `multiply` reads side by side for this many rows.
+  // How many panels `multiply` reads side by side for this many rows, and whether it can read fewer so too.
   int streams(int64_t rows) const;
+  bool takes_any_streams(int64_t rows) const { return integers_ && rows == 1; }
 
   const FloatKernels& floats() const { return floats_; }
   const IntegerKernels* integers() const { return integers_; }  // null where inputs stay float

@@ -86,8 +86,10 @@ struct Tile {
   bool biased;  // starts hold kFloatBias, which spares a conversion a block; needs half_scales and nothing affine
   int header_bytes;
   const int32_t* column_sums;  // of codes less their zero points; given for affine inputs, which have one block
-  // Where not 0, `streams[rows]` panels this many bytes apart are read side by side, and their sums follow each other.
+  // Where not 0, `streams` panels this many bytes apart are read side by side, and their sums follow each other.
+  // That is FloatKernels' streams[rows], or for one row of integers, from 2 to IntegerKernels' `most_streams`.
   int64_t apart;
+  int streams;
   std::uintptr_t ahead;  // prefetched into the cache meanwhile, `ahead_lines` cache lines for each chunk
   int ahead_lines;
   Scattered* scattered;  // may be null
@@ -185,6 +187,7 @@ enum class Done { nothing, sums, all };
 struct IntegerKernels {
   int code_bytes;  // of an input's code in a group: 1 or 2
   int32_t offset;  // added to quantized weights when they are packed, since x86 takes one unsigned operand
+  int most_streams;
   // `x` holds blocks * span floats. With each chunk of them, `step` more bytes are prefetched from `ahead`.
   void (*quantize_row)(const ActivationQuant&, const float* x, uint8_t* group, int row, std::uintptr_t ahead, int step);
   TileKernel tile;

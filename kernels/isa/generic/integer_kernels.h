@@ -33,6 +33,17 @@ struct IntegerTiles {
     }
   }
 
+  // One row leaves registers for more streams, and twelve are read a tenth faster than four.
+  template <int kPanels = kTileRows>
+  static void run_streams(const Tile& tile) {
+    if (tile.streams == kPanels) return run<1, kPanels>(tile, 0);
+    if constexpr (kPanels > 2) run_streams<kPanels - 1>(tile);
+  }
+
+  static void any_rows(const Tile& tile, int rows) {
+    rows == 1 && tile.apart ? run_streams(tile) : tile_kernel<IntegerTiles>(tile, rows);
+  }
+
   static Done whole(const Tile& tile, const Epilogue& ending) {
     if (tile.accumulate || tile.blocks > 1 || tile.half_scales || tile.zero_points || ending.rows < kGroupRows) {
       return Done::nothing;
@@ -74,8 +85,9 @@ constexpr IntegerKernels integer_kernels() {
   IntegerKernels kernels{
       .code_bytes = sizeof(Code),
       .offset = 8,
+      .most_streams = kTileRows,
       .quantize_row = quantize_row<Code>,
-      .tile = tile_kernel<Tiles>,
+      .tile = Tiles::any_rows,
       .whole = nullptr,
       .add_offsets = add_offsets<Code>,
       .quantize_group = quantize_group<Code>,

@@ -60,7 +60,7 @@ QK_INLINE void fetch_stream(const uint8_t* weights) {
   }
 }
 
-// How many panels the sums of so few rows leave registers for. More than four gain no bandwidth.
+// How many panels the sums of so few rows leave registers for, beside the scales of float tiles.
 constexpr int streams(int rows) { return int(smaller(4, kTileRows / rows)); }
 
 // Calls run(tile, first row, rows) for each half of the rows, with half of the prefetching.
