@@ -24,6 +24,7 @@ void Matrix::multiply_cached(const uint8_t* group, int rows, const Destination& 
   int64_t unfetched = 0;
   for (const Stretch& stretch : upcoming) unfetched += stretch.bytes;
   const TileKernel multiply = kernel();
+  Tile tile = tile_at(group, 0, 0, sums);
   for (int64_t panel = 0; panel < count; upcoming = upcoming.subspan(!upcoming.empty())) {
     const Stretch stretch = upcoming.empty() ? Stretch{} : upcoming.front();
     const int64_t left = count - panel;
@@ -31,10 +32,11 @@ void Matrix::multiply_cached(const uint8_t* group, int rows, const Destination& 
     const int64_t lines = share ? ceil_div(stretch.bytes, share * chunks * kCacheLine) : 0;
     unfetched -= stretch.bytes;
     for (int64_t done = 0; done < share; ++done, ++panel) {
-      Tile tile = tile_at(group, panel, 0, sums);
       tile.ahead = reinterpret_cast<std::uintptr_t>(stretch.start) + done * lines * chunks * kCacheLine;
       tile.ahead_lines = int(lines);
       complete(multiply, tile, epilogue(sums, 0, rows, panel, destination), destination);
+      tile.weights += panel_bytes();
+      if (tile.column_sums) tile.column_sums += panel_width();
     }
   }
 }

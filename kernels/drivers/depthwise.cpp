@@ -48,13 +48,16 @@ const float* Depthwise::prepared(const FloatKernels& kernels, const float* x, in
 
 void Depthwise::run_band(const FloatKernels& kernels, const Sweep& sweep, const Band& band) const {
   const auto inside = [&](int64_t row) { return std::clamp<int64_t>(row, 0, sweep.height) * sweep.width; };
-  const int64_t max_distance = window_.dilation[0] * (window_.kernel[0] - 1) + 1, width = outputs();
+  const int64_t width = outputs();
   const int64_t first = inside(sweep.top({0, band.first_row, 0}));
-  const int64_t end = inside(sweep.top({0, band.end_row - 1, 0}) + max_distance);
+  const int64_t end = inside(sweep.top({0, band.end_row - 1, 0}) + sweep.extent(0));
   const float* inputs = prepared(kernels, band.x + first * channels_, end - first, band.scale);
   const float *pixels[kMostExactTaps], *weights[kMostExactTaps];
   for (int64_t row = band.first_row; row < band.end_row; ++row) {
-    for (int64_t column = 0; column < sweep.columns; ++column) {
+    for (int64_t column = 0, run; column < sweep.columns; column += run) {
+      // Windows that meet no padding at their sides have the same taps.
+      const int64_t left = sweep.left({0, row, column}), room = sweep.width - left - sweep.extent(1);
+      run = left < 0 || room < 0 ? 1 : room / window_.stride[1] + 1;
       Taps taps{pixels, 0, width};
       sweep.each_tap({0, row, column}, [&](int64_t tap, int64_t pixel) {
         if (pixel < 0) return;
@@ -63,7 +66,8 @@ void Depthwise::run_band(const FloatKernels& kernels, const Sweep& sweep, const 
       });
       const int64_t at = (row * sweep.columns + column) * width;
       const float* residual = band.residual ? band.residual + at : nullptr;
-      kernels.images.depthwise(taps, {weights, band.scale.scale, gains_.floats(), bias_.floats(), residual},
+      const int64_t step = window_.stride[1] * width;
+      kernels.images.depthwise(taps, {weights, band.scale.scale, gains_.floats(), bias_.floats(), residual, run, step},
                                band.y + at);
     }
     float* out = band.y + row * sweep.columns * width;

@@ -17,9 +17,6 @@ constexpr int64_t kMostBfloatRows = 4 * kGroupRows;
 // Memory's latency times the bandwidth of one core.
 constexpr int64_t kStreamAhead = 1 << 10;
 
-// Shared by all layers, so that it stays in the cache.
-alignas(kCacheLine) constexpr float kNoBias[2 * kMostLanes] = {};
-
 int bits_of(Storage storage) {
   constexpr int kBits[kStorages] = {32, 16, 16, 8, 4};
   return kBits[int(storage)];
@@ -134,38 +131,9 @@ Tile Matrix::tile_at(const uint8_t* groups, int64_t panel, int64_t first_block, 
   };
 }
 
-Epilogue Matrix::epilogue(const float* sums, int64_t row, int rows, int64_t panel, const Destination& to) const {
-  const int64_t column = panel * panel_outputs();
-  const Destination own = to.from(row * to.stride + column);
-  return {
-      .sums = sums,
-      .bias = bias_.empty() ? kNoBias : &bias_[panel * panel_width()],
-      .residual = own.residual,
-      .out = own.out,
-      .stride = to.stride,
-      .rows = rows,
-      .columns = int(std::min<int64_t>(panel_outputs(), outputs_ - column)),
-      .activation = to.activation,
-      .gated = gated_,
-      .extremes = to.extremes ? to.extremes + row / kGroupRows * kExtremeFloats : nullptr,
-      .codes = own.codes,
-  };
-}
-
 void Matrix::add_offsets(const uint8_t* group, int rows, int64_t panel, float* sums) const {
   if (!offsets_.empty())
     integers_->add_offsets(quant_, group, &offsets_[panel * quant_.blocks * panel_width()], rows, sums);
-}
-
-void Matrix::finish(const Epilogue& ending, const Destination& to) const {
-  if (!ending.codes.out && !ending.codes.residual) return floats_.finish(ending);
-  if (!floats_.finish_codes(ending)) to.not_finite->store(true, std::memory_order_relaxed);
-}
-
-void Matrix::complete(TileKernel multiply, const Tile& tile, const Epilogue& ending, const Destination& to) const {
-  const Done done = integers_ && integers_->whole ? integers_->whole(tile, ending) : Done::nothing;
-  if (done == Done::nothing) multiply(tile, ending.rows);
-  if (done != Done::all) finish(ending, to);
 }
 
 // One core reads several distant runs of memory faster than one. Returns the first panel that is left over.

@@ -1,12 +1,14 @@
 // Weights packed into panels, and their matmul with groups of input rows. isa/table.h gives both layouts.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
 #include "drivers/destination.h"
 #include "drivers/fetch_list.h"
 #include "drivers/weights.h"
+#include "isa/compiler.h"
 #include "runtime/engine.h"
 
 namespace qk {
@@ -14,6 +16,8 @@ namespace qk {
 // With fewer groups of rows than this, a task waits for its weights.
 constexpr int64_t kLeastBandGroups = 4;
 constexpr int64_t kExtremeFloats = 2 * kMostLanes;
+// Shared by all layers, so that it stays in the cache.
+alignas(kCacheLine) inline constexpr float kNoBias[2 * kMostLanes] = {};
 
 class Matrix {
  public:
@@ -79,5 +83,38 @@ class Matrix {
   std::vector<float> offsets_;        // [panel][block][column], where the weights have them
   std::vector<int32_t> column_sums_;  // [panel][column], for affine inputs
 };
+
+// These run for each tile, so they are inlined.
+
+QK_INLINE Epilogue Matrix::epilogue(const float* sums, int64_t row, int rows, int64_t panel,
+                                    const Destination& to) const {
+  const int64_t column = panel * panel_outputs(), at = row * to.stride + column;
+  const auto placed = [=](auto* pointer) { return pointer ? pointer + at : nullptr; };
+  return {
+      .sums = sums,
+      .bias = bias_.empty() ? kNoBias : &bias_[panel * panel_width()],
+      .residual = placed(to.residual),
+      .out = placed(to.out),
+      .stride = to.stride,
+      .rows = rows,
+      .columns = int(std::min<int64_t>(panel_outputs(), outputs_ - column)),
+      .activation = to.activation,
+      .gated = gated_,
+      .extremes = to.extremes ? to.extremes + row / kGroupRows * kExtremeFloats : nullptr,
+      .codes = {placed(to.codes.residual), placed(to.codes.out), to.codes.residual_scale, to.codes.out_scale},
+  };
+}
+
+QK_INLINE void Matrix::finish(const Epilogue& ending, const Destination& to) const {
+  if (!ending.codes.out && !ending.codes.residual) return floats_.finish(ending);
+  if (!floats_.finish_codes(ending)) to.not_finite->store(true, std::memory_order_relaxed);
+}
+
+QK_INLINE void Matrix::complete(TileKernel multiply, const Tile& tile, const Epilogue& ending,
+                                const Destination& to) const {
+  const Done done = integers_ && integers_->whole ? integers_->whole(tile, ending) : Done::nothing;
+  if (done == Done::nothing) multiply(tile, ending.rows);
+  if (done != Done::all) finish(ending, to);
+}
 
 }  // namespace qk

@@ -20,6 +20,12 @@ Patches::Patches(Pool& pool, const Matrix& matrix, const PatchLayout& layout, co
       aligned_(layout.contiguous && layout.channels % kChunk == 0),
       zeros_(layout.channels),
       zero_codes_(layout.channels, int8_t(matrix.quant().zero_point)) {
+  const Window& window = sweep.window;
+  for (int64_t tap = 0; tap < window.taps(); ++tap) {
+    const int64_t row = tap / window.kernel[1] * window.dilation[0],
+                  column = tap % window.kernel[1] * window.dilation[1];
+    tap_offsets_.push_back((row * sweep.width + column) * sweep.channels);
+  }
   if (x.dtype == Dtype::f32 && matrix.integers() && (layout.per_image || aligned_) && PixelCodes::suits(sweep)) {
     codes_.emplace(pool, matrix, sweep, layout.channels, x.floats(), scales_);
   }
@@ -38,13 +44,19 @@ RowScales Patches::scales_of(Place place) const {
 template <class T>
 const T* const* Patches::pixels_under(Place place, int rows, const T* x, const T* padding) const {
   thread_local Scratch scratch;
-  const Sweep sweep = sweep_;
-  const T** __restrict pixels = scratch.get<const T*>(sweep.window.taps() * kGroupRows);
+  const Sweep& sweep = sweep_;
+  const int64_t taps = int64_t(tap_offsets_.size()), *offsets = tap_offsets_.data();
+  const T** __restrict pixels = scratch.get<const T*>(taps * kGroupRows);
   for (int row = 0; row < kGroupRows; ++row) {
     const T* image = x + place.image * sweep.image_floats();
-    sweep.each_tap(place, [&](int64_t tap, int64_t pixel) {
-      pixels[tap * kGroupRows + row] = pixel < 0 ? padding : image + pixel * sweep.channels;
-    });
+    if (sweep.is_inside(place)) {
+      const T* first = image + (sweep.top(place) * sweep.width + sweep.left(place)) * sweep.channels;
+      for (int64_t tap = 0; tap < taps; ++tap) pixels[tap * kGroupRows + row] = first + offsets[tap];
+    } else {
+      sweep.each_tap(place, [&](int64_t tap, int64_t pixel) {
+        pixels[tap * kGroupRows + row] = pixel < 0 ? padding : image + pixel * sweep.channels;
+      });
+    }
     if (row + 1 < rows) sweep.advance(place);
   }
   return pixels;

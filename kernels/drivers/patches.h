@@ -43,6 +43,7 @@ class Patches {
   const bool aligned_;              // each tap is whole chunks
   const std::vector<float> zeros_;  // a pixel of padding
   const std::vector<int8_t> zero_codes_;
+  std::vector<int64_t> tap_offsets_;  // from the first pixel of a window that lies inside the image
   std::optional<PixelCodes> codes_;
 };
 

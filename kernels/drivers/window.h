@@ -45,6 +45,10 @@ struct Sweep {
   // Where the window's first tap lies in the image. Padding is outside it.
   int64_t top(const Place& place) const { return place.row * window.stride[0] - window.padding[0]; }
   int64_t left(const Place& place) const { return place.column * window.stride[1] - window.padding[2]; }
+  int64_t extent(int axis) const { return window.dilation[axis] * (window.kernel[axis] - 1) + 1; }
+  bool is_inside(const Place& place) const {
+    return top(place) >= 0 && top(place) + extent(0) <= height && left(place) >= 0 && left(place) + extent(1) <= width;
+  }
 
   // Calls visit(tap, pixel) in order, with the pixel's index within its image, or -1 for padding.
   template <class Visit>

@@ -12,13 +12,15 @@ struct Taps {
   std::int64_t channels;
 };
 
-// out = sum(pixels[i] * weights[i]) * scale * gains + bias + residual, channel by channel.
+// out = sum(pixels[i] * weights[i]) * scale * gains + bias + residual, channel by channel, for `columns` output pixels
+// in a row.
 struct DepthwiseSum {
   const float* const* weights;
   float scale;
   const float* gains;
   const float* bias;
-  const float* residual;  // may be null
+  const float* residual;       // may be null
+  std::int64_t columns, step;  // the window moves `step` floats from one to the next
 };
 
 // Rows of `channels` floats, and a number for each channel that is taken from them first.

@@ -63,24 +63,27 @@ QK_NOINLINE bool finish_rows_with_codes(const Epilogue& given) {
   const bool relu = given.activation == Activation::relu;
   const Floats bias[2] = {load(given.bias), load(given.bias + kLanes)};
   const Floats floor = splat(relu ? 0.0f : kQuantizing ? to.least : -HUGE_VALF);
-  const Epilogue how = given;
-  const float* sums = how.sums;
+  const float *sums = given.sums, *residual = given.residual;
+  const int8_t* residual_codes = given.codes.residual;
+  float* out = given.out;
+  int8_t* out_codes = given.codes.out;
   Floats zeros[2] = {splat(0.0f), splat(0.0f)};  // zero times a value that is not finite is NaN
-  for (int64_t row = 0, first = 0; row < how.rows; ++row, first += how.stride, sums += kPanelWidth) {
+  for (int64_t rows = given.rows, stride = given.stride, first = 0; rows > 0;
+       --rows, first += stride, sums += kPanelWidth) {
     QK_UNROLL
     for (int vector = 0; vector < 2; ++vector) {
       const int64_t at = first + vector * kLanes;
       Floats y = load(sums + vector * kLanes) + bias[vector];
-      if constexpr (kResidual == Residual::floats) y = y + load(how.residual + at);
+      if constexpr (kResidual == Residual::floats) y = y + load(residual + at);
       if constexpr (kResidual == Residual::codes) {
-        y = y + to_floats(load(how.codes.residual + at) - splat(from.zero_point)) * splat(from.scale);
+        y = y + to_floats(load(residual_codes + at) - splat(from.zero_point)) * splat(from.scale);
       }
       if constexpr (kQuantizing) {
         zeros[vector] = fma(y, splat(0.0f), zeros[vector]);
         const Floats steps = min(max(y * splat(to.inverse), floor), splat(to.most));
-        store(how.codes.out + at, to_ints(steps) + splat(to.zero_point));
+        store(out_codes + at, to_ints(steps) + splat(to.zero_point));
       } else {
-        store(how.out + at, max(floor, y));
+        store(out + at, max(floor, y));
       }
     }
   }

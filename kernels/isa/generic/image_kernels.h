@@ -132,16 +132,36 @@ void average_of_taps(const Taps& taps, float divisor, float* out) {
             [=](Floats sum, int64_t at, int64_t n) { store_some(out + at, sum / splat(divisor), n); });
 }
 
-void depthwise_sum(const Taps& taps, const DepthwiseSum& given, float* out) {
-  const DepthwiseSum how = given;
-  const auto step = [&, pixels = taps.pixels](Floats sum, int64_t tap, int64_t at, int64_t n) {
-    return fma(load_some(pixels[tap] + at, n), load_some(how.weights[tap] + at, n), sum);
-  };
-  fold_taps(taps, splat(0.0f), step, [&](Floats sum, int64_t at, int64_t n) {
-    Floats y = fma(sum * splat(how.scale), load_some(how.gains + at, n), load_some(how.bias + at, n));
-    if (how.residual) y = y + load_some(how.residual + at, n);
-    store_some(out + at, y, n);
+// kColumns neighbours share each weight, and hide the latency of each other's sums.
+template <int kColumns>
+QK_INLINE void depthwise_columns(const Taps& taps, const DepthwiseSum& how, int64_t first, float* out) {
+  for_vectors(taps.channels, [&](int64_t at, int64_t n) QK_LAMBDA {
+    Floats sums[kColumns];
+    for (Floats& sum : sums) sum = splat(0.0f);
+    for (int64_t tap = 0; tap < taps.count; ++tap) {
+      const Floats weight = load_some(how.weights[tap] + at, n);
+      const float* pixel = taps.pixels[tap] + first * how.step + at;
+      QK_UNROLL
+      for (int column = 0; column < kColumns; ++column) {
+        sums[column] = fma(load_some(pixel + column * how.step, n), weight, sums[column]);
+      }
+    }
+    const Floats gain = load_some(how.gains + at, n), bias = load_some(how.bias + at, n);
+    QK_UNROLL
+    for (int column = 0; column < kColumns; ++column) {
+      const int64_t place = (first + column) * taps.channels + at;
+      const Floats y = fma(sums[column] * splat(how.scale), gain, bias);
+      store_some(out + place, how.residual ? y + load_some(how.residual + place, n) : y, n);
+    }
   });
+}
+
+void depthwise_sum(const Taps& given_taps, const DepthwiseSum& given, float* out) {
+  const Taps taps = given_taps;
+  const DepthwiseSum how = given;
+  int64_t column = 0;
+  for (; column + 6 <= how.columns; column += 6) depthwise_columns<6>(taps, how, column, out);
+  for (; column < how.columns; ++column) depthwise_columns<1>(taps, how, column, out);
 }
 
 void whole_steps(const float* x, float* y, int64_t count, float inverse, float least, float most) {

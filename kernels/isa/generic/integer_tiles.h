@@ -143,7 +143,12 @@ class IntegerTile {
       at.weights += (kBiased ? 2 : 4) * kPanelWidth;
       Ints sums[kSums];
       each_sum([&](int sum) QK_LAMBDA { sums[sum] = splat(kNarrow ? 0 : header[sum / 2 % kRows]); });
-      add_span(sums, at, span);
+      if (kPanels == 1 && kCodeBytes == 1 && span == 2 * kChunk) {  // the usual block, with no loop
+        at.fetcher.next(2);
+        add_chunks<2>(sums, at);
+      } else {
+        add_span(sums, at, span);
+      }
       if constexpr (!kHeld) QK_OPAQUE(out);
       QK_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
@@ -254,17 +259,23 @@ class IntegerTile {
     }
   }
 
+  template <int kChunks>
+  static QK_INLINE void add_chunks(Ints* sums, Cursor& at) {
+    QK_UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk, at.inputs += kGroupRows * kRowBytes, at.weights += 4 * kStepBytes) {
+      QK_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        add_chunk(sums + 2 * kRows * panel, at.inputs, at.weights + panel * at.apart);
+      }
+    }
+  }
+
   static QK_INLINE void add_span(Ints* sums, Cursor& at, int64_t span) {
     const uint8_t* end = at.inputs + span * kGroupRows * kCodeBytes;
     QK_ROLLED
     do {
       if constexpr (kPanels == 1) at.fetcher.next();
-      QK_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        add_chunk(sums + 2 * kRows * panel, at.inputs, at.weights + panel * at.apart);
-      }
-      at.inputs += kGroupRows * kRowBytes;
-      at.weights += 4 * kStepBytes;
+      add_chunks<1>(sums, at);
     } while (at.inputs != end);
   }
 

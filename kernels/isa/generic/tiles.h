@@ -34,11 +34,11 @@ class Fetcher {
     if (list_) list_->next = next_;
   }
 
-  QK_INLINE void next() {
+  QK_INLINE void next(int chunks = 1) {
     QK_ROLLED
-    for (int line = lines_; line > 0; --line, at_ += kCacheLine) fetch_line(at_);
+    for (int line = chunks * lines_; line > 0; --line, at_ += kCacheLine) fetch_line(at_);
     if (next_ == end_) return;
-    const std::uintptr_t *stop = next_ + smaller(list_->each, end_ - next_), base = list_->base;
+    const std::uintptr_t *stop = next_ + smaller(chunks * list_->each, end_ - next_), base = list_->base;
     QK_ROLLED
     do fetch_line(base + *next_);
     while (++next_ != stop);

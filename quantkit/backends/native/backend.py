@@ -110,7 +110,7 @@ class NativeBackend:
             return layer.run(self._engine, images.operand(x)[0], function, images.operand(residual)[0]), None
         values = images.operand(x, layer.takes_int8)[0]
         added, added_plan = images.operand(residual, layer.has_int8_epilogue(function))
-        wanted = output_plan and layers.input_plan(output_plan)
+        wanted = output_plan and images.static_plan(output_plan)
         y, ranges = layer.run(self._engine, values, ranges, function, added, in_place, added_plan, wanted)
         return (Int8Images(y, output_plan) if output_plan and y.dtype == np.int8 else y), ranges
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,14 @@ def pooling_window(spec: PoolSpec, shape: tuple[int, ...]) -> Any:
     return extension.Window(spec.kernel or shape[1:3], spec.stride, (1, 1), (rows, rows, columns, columns))
 
 
+static_plan = functools.lru_cache(1024)(layers.input_plan)  # for the plans that each run passes
+
+
 def operand(x: np.ndarray | Int8Images | None, takes_int8: bool = False) -> tuple[np.ndarray | None, Any]:
     """A convolution's input or residual as the extension takes it, and the plan of its codes if it has those."""
     if not isinstance(x, Int8Images):
         return x, None
-    return (x.codes, layers.input_plan(x.plan)) if takes_int8 else (x.dequantize(), None)
+    return (x.codes, static_plan(x.plan)) if takes_int8 else (x.dequantize(), None)
 
 
 def convolution(engine: Any, spec: ConvSpec) -> Any:
