@@ -48,7 +48,7 @@ void keep_history(const DeltaNet& layer, const Sequence& sequence) {
 }
 
 void run_head(const FloatKernels& floats, const DeltaNet& layer, const Sequence& sequence, int64_t head) {
-  thread_local Scratch room;
+  thread_local Scratch room, strip_room;
   const int64_t tokens = sequence.tokens, heads = layer.value_heads, dim = layer.value_dim, channels = layer.channels();
   float* decays = room.get<float>(checked_product({tokens, 2 + dim}));
   float *betas = decays + tokens, *out = betas + tokens;
@@ -62,8 +62,8 @@ void run_head(const FloatKernels& floats, const DeltaNet& layer, const Sequence&
   const int64_t key_width = layer.key_heads * layer.key_dim;
   const float* queries = sequence.mixed + head / (heads / layer.key_heads) * layer.key_dim;
   floats.delta_rule({queries, queries + key_width, sequence.mixed + 2 * key_width + head * dim, decays, betas,
-                     sequence.state + layer.history_floats() + head * layer.key_dim * dim, out, tokens, channels,
-                     layer.key_dim, dim});
+                     sequence.state + layer.history_floats() + head * layer.key_dim * dim, out,
+                     strip_room.get<float>(layer.key_dim * 4 * floats.lanes), tokens, channels, layer.key_dim, dim});
   for (int64_t token = 0; token < tokens; ++token, out += dim) {
     float* y = sequence.y + (token * heads + head) * dim;
     floats.norm(layer.norm.view(), out, out, dim);

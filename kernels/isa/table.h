@@ -149,6 +149,7 @@ struct DeltaRule {
   const float *decays, *betas;  // [tokens]
   float* state;                 // [key_dim][value_dim]
   float* out;                   // [tokens][value_dim]
+  float* scratch;               // [key_dim][4 * lanes]
   int64_t tokens, stride, key_dim, value_dim;
 };
 
