@@ -24,7 +24,8 @@ from random import Random
 
 sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
 
-from fuzzing.targets import TARGETS, Target
+from fuzzing.target import Target
+from fuzzing.targets import TARGETS
 
 from quantkit.base.errors import InputError, QuantkitWarning
 

@@ -49,6 +49,19 @@ def _replacements(work: Path) -> list[Replacement]:
         each("quantize", work / "a" / "out", "quantize", models),
         each("export to float", work / "b" / "out", "export", quantized, "--format", "float"),
         each("export to GGUF", work / "c" / "out.gguf", "export", quantized, "--format", "gguf"),
+        each(
+            "quantize to Q4_K_M", work / "d" / "out.gguf", "quantize", models, "--scheme", "Q4_K_M", "--preset", "plain"
+        ),
+        each(
+            "quantize to FP8",
+            work / "e" / "out",
+            "quantize",
+            models,
+            "--scheme",
+            "FP8",
+            "--format",
+            "compressed-tensors",
+        ),
     ]
 
 
@@ -127,6 +140,8 @@ def interrupts(work: Path) -> Iterator[Finding]:
         ["run", int8, "--prompt", "a", "--max-new-tokens", 1000],
         ["bench", int8],
         ["diagnose", int8, "--data", text],
+        ["compare", int8, "--data", text],
+        ["eval", int8, "--task", "generation", "--data", text],
         ["search", model, "--max-size", "300MB", "--data", text, "-o", out],
     ]
     for command in commands:

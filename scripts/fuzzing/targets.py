@@ -1,12 +1,10 @@
-"""Each parser, with sound files to start from. A target may raise InputError, and nothing else."""
+"""Each parser, with sound files to start from."""
 
 from __future__ import annotations
 
 import io
 import json
 import wave
-from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -16,7 +14,8 @@ import numpy as np
 from PIL import Image
 
 import quantkit
-from fuzzing import mutations
+from fuzzing import mutations, other_tools, tasks
+from fuzzing.target import Target, existing, written
 from quantkit.architectures import Traits
 from quantkit.data import DataOptions, open_samples
 from quantkit.evaluation import gate
@@ -26,8 +25,10 @@ from quantkit.formats.gguf.container import read_container
 from quantkit.quant.recipe import resolve_recipe
 from quantkit.workflows.jobs import read_jobs
 from support import onnx_graphs, tiny, tiny_tokenizers
+from support.tiny_variants import variant_inputs
 
 _SMALL = {"num_hidden_layers": 1}
+_CONFIGS = ("config.json", "generation_config.json")
 _CLASSIFIER = Traits("text-classification", vocabulary=320, max_tokens=128, labels=("negative", "positive"))
 _CAUSAL = Traits("causal-lm", vocabulary=320, max_tokens=128)
 _IMAGES = Traits("image-classification", ("pixel_values",), labels=("cat", "dog"))
@@ -54,25 +55,6 @@ _TABLES = {
 }
 
 
-@dataclass(frozen=True)
-class Target:
-    seeds: dict[Path, bytes]  # A case is written over one of these files.
-    run: Callable[[Path], object]
-    mutation: mutations.Mutation | None = None
-
-    def mutate(self, path: Path, data: bytes, random: Random) -> bytes:
-        usual = mutations.of_json if path.suffix == ".json" else mutations.of_lines
-        return (self.mutation or usual)(data, random)
-
-
-def _existing(*paths: Path) -> dict[Path, bytes]:
-    return {path: path.read_bytes() for path in paths}
-
-
-def _texts(folder: Path, files: dict[str, str]) -> dict[Path, bytes]:
-    return {folder / name: text.encode() for name, text in files.items()}
-
-
 def _read(model: Path, traits: Traits, data: Path | None, **options: Any) -> None:
     list(islice(open_samples(model, traits, DataOptions(data, **options)), 20))
 
@@ -87,21 +69,37 @@ def _call(folder: Path) -> np.ndarray:
 def quantized(folder: Path) -> Target:
     model = tiny.write_model("llama", folder / "float", **_SMALL)
     recipes: list[dict[str, Any]] = [{}, {"bits": 4, "affine": True}, {"preset": "fast", "limit": 1}]
+    recipes += [{"scheme": scheme, "preset": "plain"} for scheme in ("Q5_1", "FP8", "NVFP4")]
     outputs = [quantkit.quantize(model, folder / str(n), threads=1, **recipe) for n, recipe in enumerate(recipes)]
-    seeds = _existing(*(output / "quantized.safetensors" for output in outputs))
+    seeds = existing(*(output / "quantized.safetensors" for output in outputs))
     return Target(seeds, lambda path: (quantkit.inspect(path), _call(path.parent)), mutations.of_safetensors)
 
 
 def safetensors(folder: Path) -> Target:
-    seeds = _existing(tiny.write_model("llama", folder, **_SMALL) / "model.safetensors")
+    seeds = existing(tiny.write_model("llama", folder, **_SMALL) / "model.safetensors")
     return Target(seeds, lambda path: (quantkit.inspect(path), _call(folder)), mutations.of_safetensors)
 
 
 def config(folder: Path) -> Target:
     kinds = ("qwen3", "gpt2", "bert-embeddings", "distilbert-classifier", "vit", "resnet", "resnet-timm", "wav2vec2")
     models = [tiny.write_model(kind, folder / kind) for kind in kinds]
-    seeds = _existing(*(path for model in models for path in model.rglob("config.json")), models[2] / "modules.json")
+    seeds = existing(*(path for model in models for path in model.rglob("config.json")), models[2] / "modules.json")
     return Target(seeds, lambda path: _call(folder / path.relative_to(folder).parts[0]))
+
+
+def families(folder: Path) -> Target:
+    """The configs with the most settings: experts, the delta net, wrappers, encoder-decoders and two towers."""
+    kinds = ("gemma4_text", "gpt_oss", "granitemoe", "qwen3_5_moe_text", "phi3", "llava", "modernbert-masked-lm", "t5")
+    models = [tiny.write_model(kind, folder / kind) for kind in (*kinds, "bart", "whisper", "clip", "dinov2")]
+    seeds = existing(
+        *(path for model in models for path in sorted(model.glob("*config.json")) if path.name in _CONFIGS)
+    )
+
+    def run(path: Path) -> None:
+        model = quantkit.load(path.parent, threads=1)
+        model(**variant_inputs(path.parent.name))
+
+    return Target(seeds, run)
 
 
 def qtensor(folder: Path) -> Target:
@@ -117,7 +115,7 @@ def qtensor(folder: Path) -> Target:
 def gguf(folder: Path) -> Target:
     model = quantkit.quantize(tiny.write_model("llama", folder / "float", **_SMALL), folder / "int8", threads=1)
     quantkit.export_model(model, format="gguf", output=folder / "a.gguf")
-    return Target(_existing(folder / "a.gguf"), read_container, mutations.of_bytes)
+    return Target(existing(folder / "a.gguf"), read_container, mutations.of_bytes)
 
 
 def onnx(folder: Path) -> Target:
@@ -129,12 +127,12 @@ def onnx(folder: Path) -> Target:
         quantkit.load(small, threads=1)(**onnx_graphs.samples(path.stem, 2))
         quantkit.export_model(small, format="onnx", output=folder / "export.onnx", force=True, threads=1)
 
-    return Target(_existing(*files), run, mutations.of_onnx)
+    return Target(existing(*files), run, mutations.of_onnx)
 
 
 def recipe(folder: Path) -> Target:
     rules = 'bits = 4\nexclude = ["lm_head"]\n[[rules]]\nmatch = "*.mlp.*"\nrole = ["linear"]\nblock_size = 64\n'
-    seeds = _texts(folder, {"a.toml": rules, "b.toml": resolve_recipe("accurate").to_toml()})
+    seeds = written(folder, {"a.toml": rules, "b.toml": resolve_recipe("accurate").to_toml()})
     return Target(seeds, lambda path: resolve_recipe(recipe=path).to_toml())
 
 
@@ -145,7 +143,7 @@ def job(folder: Path) -> Target:
         'model = "model"\nname = "a"\ndata = "a.txt"\nlimit = 8\nrequire = ["kl<=0.005"]\npresets = ["plain", "fast"]\n'
     )
     second = 'model = "org/name"\nrevision = "main"\n[calibrate]\ndata = "a.txt"\n[[variants]]\nrecipe = { bits = 4 }\n'
-    return Target(_texts(folder, {"a.toml": first, "b.toml": second}), read_jobs)
+    return Target(written(folder, {"a.toml": first, "b.toml": second}), read_jobs)
 
 
 def requirement(folder: Path) -> Target:
@@ -156,13 +154,13 @@ def requirement(folder: Path) -> Target:
             gate.judge(each, estimates, 8)
 
     texts = {"a": "kl.high<=5e-3", "b": "top1_agreement >= 95%", "c": "quantized.bytes<1000"}
-    return Target(_texts(folder, texts), run, mutations.of_bytes)
+    return Target(written(folder, texts), run, mutations.of_bytes)
 
 
 def baseline(folder: Path) -> Target:
     model = quantkit.quantize(tiny.write_model("bert-classifier", folder / "float", **_SMALL), folder / "int8")
     report = quantkit.evaluate(model, limit=8, threads=1, cache=False)
-    seeds = _texts(folder, {"a.json": json.dumps(report.to_dict())})
+    seeds = written(folder, {"a.json": json.dumps(report.to_dict())})
     return Target(seeds, lambda path: (Baseline.read(path).checks(report), Baseline.read(path).to_dict()))
 
 
@@ -170,7 +168,7 @@ def table(folder: Path) -> Target:
     encoder, decoder = tiny.write_model("bert", folder / "bert"), tiny.write_model("qwen2", folder / "qwen2")
     several = Traits("text-classification", vocabulary=320, labels=_CLASSIFIER.labels, multi_label=True)
     readers = {"b": (encoder, Traits("embeddings")), "d": (encoder, several), "g": (decoder, _CAUSAL)}
-    seeds = _texts(folder, _TABLES | {f"g-{name}": _TABLES[name] for name in ("a.csv", "f.txt")})
+    seeds = written(folder, _TABLES | {f"g-{name}": _TABLES[name] for name in ("a.csv", "f.txt")})
     return Target(seeds, lambda path: _read(*readers.get(path.name[0], (encoder, _CLASSIFIER)), path))
 
 
@@ -184,7 +182,7 @@ def arrow(folder: Path) -> Target:
     feather.write_feather(rows, folder / "a.feather", "uncompressed")
     with pyarrow.ipc.new_stream(str(folder / "a.arrow"), rows.schema) as writer:
         writer.write_table(rows)
-    return Target(_existing(*sorted(folder.glob("a.*"))), lambda path: _read(model, _CAUSAL, path), mutations.of_bytes)
+    return Target(existing(*sorted(folder.glob("a.*"))), lambda path: _read(model, _CAUSAL, path), mutations.of_bytes)
 
 
 def labels(folder: Path) -> Target:
@@ -192,7 +190,7 @@ def labels(folder: Path) -> Target:
     (folder / "rows.csv").write_text("text,label\nit is good,1\nit is bad,bad\n")
     files = {"a.txt": "bad\ngood\n", "b.json": '{"0": ["n1", "bad"], "1": "good"}', "c.json": '{"bad": 0, "good": 1}'}
     files["d.txt"] = "bad=negative\n1=0\n"
-    return Target(_texts(folder, files), lambda path: _read(model, _CLASSIFIER, folder / "rows.csv", labels=path))
+    return Target(written(folder, files), lambda path: _read(model, _CLASSIFIER, folder / "rows.csv", labels=path))
 
 
 def preprocessing(folder: Path) -> Target:
@@ -207,7 +205,7 @@ def preprocessing(folder: Path) -> Target:
     def run(path: Path) -> None:
         _read(path.parent, traits[path.parent.name], chat if path.parent == template.parent else None, limit=1)
 
-    return Target(_existing(*files, template, folder / "resnet-timm" / "config.json"), run)
+    return Target(existing(*files, template, folder / "resnet-timm" / "config.json"), run)
 
 
 def image(folder: Path) -> Target:
@@ -224,7 +222,7 @@ def image(folder: Path) -> Target:
     }.items():
         picture.convert(mode).save(folder / name, exif=exif)
     (folder / "g.csv").write_text("image,label\na.jpg,cat\n./B.png,1\n")
-    return Target(_existing(*sorted(folder.glob("?.*"))), lambda path: _read(model, _IMAGES, path), mutations.of_bytes)
+    return Target(existing(*sorted(folder.glob("?.*"))), lambda path: _read(model, _IMAGES, path), mutations.of_bytes)
 
 
 def audio(folder: Path) -> Target:
@@ -243,7 +241,7 @@ def arrays(folder: Path) -> Target:
     np.savez(folder / "b.npz", input_ids=ids, attention_mask=ids > 0, labels=[0, 1, 1])
     np.savez_compressed(folder / "c.npz", pixel_values=np.ones((3, 3, 2, 2)), label=["cat", "dog", "cat"])
     traits = {"a": _CAUSAL, "b": _CLASSIFIER, "c": _IMAGES}
-    seeds = _existing(*sorted(folder.glob("*.npz")))
+    seeds = existing(*sorted(folder.glob("*.npz")))
     return Target(seeds, lambda path: _read(folder, traits[path.stem], path), mutations.of_archive)
 
 
@@ -251,6 +249,8 @@ TARGETS = {
     make.__name__: make
     for make in (
         *(quantized, safetensors, config, qtensor, gguf, onnx, recipe, job, requirement, baseline),
+        *(families, other_tools.gguf_model, other_tools.quantization_config, other_tools.adapter),
+        *(tasks.task_data, tasks.tool_calls),
         *(table, arrow, labels, preprocessing, image, audio, arrays),
     )
 }

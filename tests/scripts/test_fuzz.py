@@ -19,7 +19,7 @@ def test_a_short_seeded_run_finds_nothing(script, tmp_path):
         (tmp_path / name).mkdir()
         count, refused, findings = script["fuzz"](make(tmp_path / name), Random(0), float("inf"), 60, tmp_path)
         assert not findings, f"{name}: {findings[0]}"
-        assert 0 < refused <= count == 60
+        assert count == 60 and (refused > 0) == (name != "tool_calls")
 
 
 def test_a_parser_that_trusts_its_input_is_found_out(script, tmp_path):
