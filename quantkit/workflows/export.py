@@ -10,7 +10,7 @@ from pathlib import Path
 from quantkit.architectures.build import build
 from quantkit.architectures.registry import Factory
 from quantkit.base import atomic
-from quantkit.base.errors import InputError, check_choice, warn
+from quantkit.base.errors import InputError, check_choice, import_extra, warn
 from quantkit.base.paths import user_path
 from quantkit.base.units import format_size, parse_size
 from quantkit.checkpoint import Checkpoint
@@ -90,7 +90,9 @@ def export_model(
 
 
 def check_export_path(source: Checkpoint, format: str, path: Path, force: bool) -> None:
-    """Refuse a path whose writing would destroy something, such as the files of `source`."""
+    """Refuse, before any work, a format whose extra is missing, and a path whose writing would destroy something."""
+    if format in ("gguf", "onnx"):
+        import_extra(format, format, format.upper())
     is_own = _IS_OWN_EXPORT[format] if _is_single_file(format, path) else None
     atomic.check_output(path, [*source.files, *filter(None, [source.location.folder])], force, is_own)
 

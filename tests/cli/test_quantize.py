@@ -190,3 +190,11 @@ def test_the_next_command_that_is_offered_runs_a_model_of_your_own(cli, tmp_path
     assert written.status == 0, written.err
     measured = cli(*shlex.split(written.out.rpartition("quantkit ")[2]), "--data", "x.npz")
     assert "(tensors)" in measured.out, measured.err
+
+
+@pytest.mark.parametrize(("format", "kind"), [("gguf", "llama"), ("onnx", "bert-classifier")])
+def test_a_missing_extra_is_named_before_calibration(cli, monkeypatch, tmp_path, format, kind):
+    monkeypatch.setitem(sys.modules, format, None)
+    monkeypatch.setattr("quantkit.workflows.calibration.calibrate", lambda *_: pytest.fail("it calibrated first"))
+    result = cli("quantize", tiny.write_model(kind, tmp_path / "m"), "--preset", "accurate", "-o", f"out.{format}")
+    assert result.status == 2 and f'pip install ".[{format}]"' in result.err
