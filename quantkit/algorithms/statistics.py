@@ -79,8 +79,11 @@ class Moments:
             product = OuterProducts(ops, patches := as_patches(rows))
             moments.hessian_samples, moments.hessian = len(patches), product.gram()
             if error is not None:
-                errors = as_patches(error.values if weights is None else error.values * weights[:, None])
-                moments.drift = Drift(product.with_rows(errors), error.of_outputs)
+                errors = error.values if weights is None else error.values * weights[:, None]
+                # A token on the verge of a massive activation can have a huge error. No weight should be fit to that.
+                if (limits := outlier_token_weights(errors)) is not None:
+                    errors = errors * limits[:, None]
+                moments.drift = Drift(product.with_rows(as_patches(errors)), error.of_outputs)
         return moments
 
     def merge(self, other: Moments) -> None:

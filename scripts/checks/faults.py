@@ -25,6 +25,11 @@ def _state(path: Path) -> dict[str, str]:
     return {str(file.relative_to(path)): hashlib.sha1(file.read_bytes()).hexdigest() for file in files}
 
 
+def _is_alone(output: Path) -> bool:
+    """Whether nothing lies beside the output but its model card."""
+    return set(output.parent.iterdir()) <= {output, output.with_suffix(".md")}
+
+
 @dataclass(frozen=True)
 class Replacement:
     """Two commands that write different things to one output."""
@@ -99,7 +104,7 @@ def kills(work: Path) -> Iterator[Finding]:
             if found != old:
                 seconds = run(*case.old).seconds  # which follows the machine's load
         run(*case.new)
-        clean = _state(case.output) == new and list(case.output.parent.iterdir()) == [case.output]
+        clean = _state(case.output) == new and _is_alone(case.output)
         yield Finding(
             f"{case.name}, killed {MOMENTS} times: the old output or the new, and a rerun clears up",
             f"{seen['old']} old, {seen['new']} new, {seen['damaged']} damaged",
@@ -121,7 +126,7 @@ def full_disk(work: Path) -> Iterator[Finding]:
                 preexec_fn=lambda size=size: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),  # type: ignore[misc]
                 check=False,
             )
-            intact = _state(case.output) == old and list(case.output.parent.iterdir()) == [case.output]
+            intact = _state(case.output) == old and _is_alone(case.output)
             survived += intact and ended.returncode == 3 and "not written" in ended.stderr
         yield Finding(
             f"{case.name}, out of room: an error, and the old output",

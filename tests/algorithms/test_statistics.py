@@ -9,7 +9,7 @@ from quantkit.algorithms.ranges import choose_range
 from quantkit.algorithms.search.knapsack import Option, best_within
 from quantkit.algorithms.smoothquant import smoothing_scales
 from quantkit.algorithms.static_activations import static_plan
-from quantkit.algorithms.statistics import Histogram, Moments
+from quantkit.algorithms.statistics import Drift, Histogram, Moments
 from quantkit.backends import get_backend
 from quantkit.quant import InputPlan
 from quantkit.quant.settings import CALIBRATIONS, Settings
@@ -80,3 +80,16 @@ def test_the_knapsack_finds_the_best_of_all_mixes(seed):
         room = max(size, min(totals)[0])
         assert sum(option.size for option in picked) <= room
         assert sum(option.error for option in picked) == pytest.approx(min(e for s, e in totals if s <= room))
+
+
+def test_one_tokens_huge_error_does_not_decide_the_sequential_correction():
+    x, errors = np.random.default_rng(0).standard_normal((2, 1000, 8), np.float32)
+
+    def drift(values):
+        layer, error = nn.Linear(np.eye(8)), Drift(values, of_outputs=True)
+        return Moments.of(x, layer, True, get_backend("reference"), error=error).drift.values
+
+    usual = drift(errors)
+    np.testing.assert_allclose(usual, errors.T @ x, rtol=1e-3, atol=1e-3)
+    errors[7] *= 1000
+    assert np.linalg.norm(drift(errors) - usual) < 0.2 * np.linalg.norm(usual)
