@@ -15,6 +15,7 @@ from quantkit.nn.module import Layer, float_vector
 from quantkit.nn.weighted import Weighted
 from quantkit.quant import InputPlan, QTensor, Scheme
 from quantkit.quant.matrices import Weight, scale_outputs
+from quantkit.quant.number_formats import INT8
 
 Sizes = int | tuple[int, ...]
 
@@ -74,7 +75,7 @@ class Conv2d(Weighted, Layer):
         plan, scheme = self.plan, self.source.scheme
         if scheme is None or plan.scale is None or plan.transforms or self.source.shape[1] == 1:
             return None
-        return plan if scheme.bits == 8 and scheme.granularity != "block" else None
+        return plan if scheme.format is INT8 and scheme.granularity != "block" else None
 
     def kernel(self) -> Weight:
         return self.load_weight()

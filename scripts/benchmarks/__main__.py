@@ -19,8 +19,8 @@ from benchmarks.machine import COMPILER_FLAGS, measure_roofline, processor, rest
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "performance.md"
 # Each is a module here with `tables(setup)`, which yields Tables.
-PARTS = ("language", "experts", "commands", "shapes", "scaling", "encoders", "speech", "validated")
-PAGE_PARTS = ("language", "experts", "commands", "encoders", "speech")  # those whose tables are in PAGE
+PARTS = ("language", "commands", "experts", "shapes", "scaling", "encoders", "speech", "validated")
+PAGE_PARTS = ("language", "commands", "experts", "encoders", "speech")  # those whose tables are in PAGE
 
 
 def options() -> argparse.Namespace:
