@@ -17,12 +17,21 @@ constexpr int64_t kStreamTaskBytes = 512 << 10;
 // Up to this many values are quantized faster than they could be handed to another thread.
 constexpr int64_t kLeastFillValues = 4 << 10;
 
+// `begin` is the first row of a group, and source(row) gives a row's floats.
+template <class Source>
+void fill_rows(const Matrix& matrix, int64_t begin, int64_t end, uint8_t* groups, const Source& source) {
+  for (; begin < end; begin += kGroupRows) {
+    uint8_t* group = groups + begin / kGroupRows * matrix.group_bytes();
+    const int rows = int(std::min<int64_t>(kGroupRows, end - begin));
+    for (int row = 0; row < rows; ++row) matrix.fill_row(source(begin + row), group, row);
+    matrix.close_group(group, rows);
+  }
+}
+
 void fill_groups(Pool& pool, const Matrix& matrix, const float* x, int64_t rows, uint8_t* groups) {
   const int64_t width = matrix.inputs();
   pool.run_ranges(rows, round_up(ceil_div(kLeastFillValues, width), kGroupRows), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      matrix.fill_row(x + row * width, groups + row / kGroupRows * matrix.group_bytes(), int(row % kGroupRows));
-    }
+    fill_rows(matrix, begin, end, groups, [=](int64_t row) { return x + row * width; });
   });
 }
 
@@ -114,10 +123,8 @@ void multiply_grouped(Pool& pool, const std::vector<SharedMatrix>& layers, const
     const int64_t first = task % runs * matrix->panels() / runs, end = (task % runs + 1) * matrix->panels() / runs;
     if (first == end) return;
     uint8_t* groups = room.get<uint8_t>(ceil_div(count, kGroupRows) * matrix->group_bytes());
-    for (int64_t row = 0; row < count; ++row) {
-      matrix->fill_row(x + sources[first_row + row] * inputs, groups + row / kGroupRows * matrix->group_bytes(),
-                       int(row % kGroupRows));
-    }
+    const int64_t* own = &sources[first_row];
+    fill_rows(*matrix, 0, count, groups, [=](int64_t row) { return x + own[row] * inputs; });
     matrix->multiply(groups, count, first, end, {y + first_row * outputs, nullptr, outputs, activation});
   });
 }

@@ -16,6 +16,14 @@ constexpr int64_t kMostCachedGroups = 16;
 constexpr int64_t kMostBfloatRows = 4 * kGroupRows;
 // Memory's latency times the bandwidth of one core.
 constexpr int64_t kStreamAhead = 1 << 10;
+// In shorter rows, more codes are near the largest, and splitting them costs what it gains.
+constexpr int64_t kLeastSplitInputs = 256;
+
+const IntegerKernels* integer_kernels_for(const KernelSet& kernels, const Weights& weights) {
+  if (weights.storage == Storage::int4) return kernels.int4;
+  const bool long_rows = weights.quantized() && weights.blocks() == 1 && weights.width() >= kLeastSplitInputs;
+  return long_rows && kernels.split_int8 ? kernels.split_int8 : kernels.int8;
+}
 
 int bits_of(Storage storage) {
   constexpr int kBits[kStorages] = {32, 16, 16, 8, 4};
@@ -29,9 +37,7 @@ std::uintptr_t beyond(const void* data, int64_t bytes) { return reinterpret_cast
 
 Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTensor& bias, InputPlan plan, bool gated)
     : floats_(*engine.kernels().floats),
-      integers_(!plan.quantized                    ? nullptr
-                : weights.storage == Storage::int4 ? engine.kernels().int4
-                                                   : engine.kernels().int8),
+      integers_(plan.quantized ? integer_kernels_for(engine.kernels(), weights) : nullptr),
       transforms_(std::move(plan.transforms)),
       storage_(weights.storage),
       gated_(gated),
@@ -69,6 +75,9 @@ Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTenso
   group_block_bytes_ = quant_.header_bytes + span * kGroupRows * (integers_ ? integers_->code_bytes : 4);
   // Slabs depend on the layer alone, so a row's result does not depend on the rows beside it.
   slab_blocks_ = ceil_div(quant_.blocks, ceil_div(group_bytes(), kSlabBytes));
+  if (integers_ && integers_->split_codes) {
+    excess_bytes_ = sizeof(ExcessList) + (affine_inputs ? 2 : 1) * span / 4 * kGroupRows * sizeof(Excess);
+  }
 
   panels_ = lasting_buffer(checked_product({panels(), panel_bytes()}));
   const int64_t columns = panels() * panel_width();

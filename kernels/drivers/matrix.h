@@ -30,7 +30,7 @@ class Matrix {
   int panel_width() const { return 2 * floats_.lanes; }
   int64_t panels() const { return ceil_div(outputs_, panel_outputs()); }
   int64_t panel_bytes() const { return quant_.blocks * panel_block_bytes_; }
-  int64_t group_bytes() const { return quant_.blocks * group_block_bytes_; }
+  int64_t group_bytes() const { return quant_.blocks * group_block_bytes_ + excess_bytes_; }
   // How many groups `multiply` should get at a time, so that they stay in the cache while the panels pass.
   int64_t cached_groups() const;
   // How many panels `multiply` reads side by side for this many rows, and whether it can read fewer so too.
@@ -43,6 +43,10 @@ class Matrix {
 
   // Transforms and quantizes `inputs()` floats into a row of a group, and prefetches as many that follow them.
   void fill_row(const float* x, uint8_t* group, int row) const;
+  // Once its rows are filled, in any way, a group needs this before `multiply`.
+  void close_group(uint8_t* group, int64_t rows) const {
+    if (excess_bytes_) integers_->split_codes(quant_, group, int(rows));
+  }
 
   // The outputs of some panels, for `rows` rows in consecutive groups. It runs on the calling thread.
   void multiply(const uint8_t* groups, int64_t rows, int64_t first_panel, int64_t end_panel,
@@ -78,6 +82,7 @@ class Matrix {
   int64_t inputs_, outputs_, block_;
   ActivationQuant quant_;
   int64_t panel_block_bytes_, group_block_bytes_, slab_blocks_;
+  int64_t excess_bytes_ = 0;  // the room after a group for its ExcessList, of which little is touched
   Buffer panels_;
   std::vector<float> bias_;           // [panel][column], where there is one
   std::vector<float> offsets_;        // [panel][block][column], where the weights have them

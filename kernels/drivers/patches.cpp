@@ -98,6 +98,11 @@ Stretch Patches::source(Place place, int64_t rows) const {
 }
 
 void Patches::fill(Place place, int rows, int64_t part, uint8_t* group) const {
+  gather(place, rows, part, group);
+  matrix_.close_group(group, rows);
+}
+
+void Patches::gather(Place place, int rows, int64_t part, uint8_t* group) const {
   if (codes_) return codes_->gather(place, rows, part, group);
   const IntegerKernels* integers = matrix_.integers();
   const int64_t taps = sweep_.window.taps(), channels = layout_.channels;

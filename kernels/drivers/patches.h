@@ -29,6 +29,7 @@ class Patches {
   Stretch source(Place place, int64_t rows) const;
 
  private:
+  void gather(Place place, int rows, int64_t part, uint8_t* group) const;
   RowScales scales_of(Place place) const;
   // The pixels under a group's windows, as [tap][row]. Rows past the last repeat it.
   template <class T>

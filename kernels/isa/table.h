@@ -46,6 +46,17 @@ struct BlockHeader {
   int32_t zero_point[kGroupRows];
 };
 
+// What `split_codes` took out of four codes of a row. Their weights are at `step`, counted back from the block's end.
+struct Excess {
+  int32_t step, codes;
+};
+
+// This follows a group that was split, and Excess[][kGroupRows] follows it. Rows with fewer entries are padded with
+// zeros.
+struct alignas(kCacheLine) ExcessList {
+  int32_t counts[kGroupRows];
+};
+
 // How a group's activations are quantized.
 struct ActivationQuant {
   int64_t blocks;
@@ -207,6 +218,9 @@ struct IntegerKernels {
   // [tap][row of the group], and are whole chunks. Null for int4 weights.
   void (*gather_codes)(const ActivationQuant&, const int8_t* const* pixels, int64_t taps, int64_t channels,
                        uint8_t* group);
+  // Where not null, a filled group needs this before its tiles. It has one block, and room for an ExcessList with an
+  // entry for each four codes, or two where they are affine.
+  void (*split_codes)(const ActivationQuant&, uint8_t* group, int rows);
 };
 
 struct KernelSet {
@@ -214,6 +228,7 @@ struct KernelSet {
   const FloatKernels* floats;
   const IntegerKernels* int8;
   const IntegerKernels* int4;
+  const IntegerKernels* split_int8 = nullptr;  // faster than `int8` for long rows with one scale, where the set has it
 };
 
 }  // namespace qk

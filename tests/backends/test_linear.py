@@ -130,6 +130,22 @@ def test_affine_inputs_use_all_256_codes_exactly(ops, rows, weight_point):
             np.testing.assert_array_equal(run_linear(ops, x.astype(np.float32), LinearSpec(weight, plan=plan)), exact)
 
 
+@pytest.mark.parametrize("weight_point", [None, -128])
+@pytest.mark.parametrize("point", [None, -128, -77, 0, 127])
+def test_every_pair_of_codes_is_exact_in_a_long_row(ops, point, weight_point):
+    """Without VNNI, x86 multiplies such rows with an instruction that saturates on some pairs."""
+    codes = np.arange(-127 if point is None else -128, 128)
+    rng, inputs = np.random.default_rng(2), 258
+    pairs = rng.permutation(np.stack(np.meshgrid(codes, codes), -1).reshape(-1, 2))
+    x = np.vstack([np.full((2, inputs), [[127], [codes[0]]]), np.resize(pairs, (512, inputs))]) - (point or 0)
+    weights = np.vstack([np.full(inputs, 127), rng.choice([-127, 127], (210, inputs))])
+    weight = with_codes(weights, replace(CHANNEL, affine=weight_point is not None), weight_point)
+    spec = LinearSpec(weight, plan=UNIT if point is None else replace(UNIT, affine=True, zero_point=point))
+    for rows in (1, 2, 3, 4, 7, len(x)):
+        exact = x[:rows] @ (weights - (weight_point or 0)).T
+        np.testing.assert_array_equal(run_linear(ops, x[:rows].astype(np.float32), spec), exact)
+
+
 @pytest.mark.parametrize("rows", [1, 7])
 def test_a_long_sum_is_held_in_integers(ops, rows):
     """Partial sums pass 2^24, where float32 would drop the final 1."""

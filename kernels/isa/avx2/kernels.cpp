@@ -7,6 +7,6 @@
 namespace qk {
 
 extern const FloatKernels kAvx2Floats = float_kernels();
-extern const KernelSet kAvx2{"avx2", &kAvx2Floats, &kInt8, &kInt4};
+extern const KernelSet kAvx2{"avx2", &kAvx2Floats, &kInt8, &kInt4, &kSplitInt8};
 
 }  // namespace qk

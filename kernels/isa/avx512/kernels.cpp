@@ -7,6 +7,6 @@
 namespace qk {
 
 extern const FloatKernels kAvx512Floats = float_kernels();
-extern const KernelSet kAvx512{"avx512", &kAvx512Floats, &kInt8, &kInt4};
+extern const KernelSet kAvx512{"avx512", &kAvx512Floats, &kInt8, &kInt4, &kSplitInt8};
 
 }  // namespace qk

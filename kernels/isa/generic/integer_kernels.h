@@ -14,11 +14,13 @@ struct IntegerTiles {
   template <int kRows, int kPanels>
   static void run(const Tile& tile, int first) {
     using Kernel = IntegerTile<Dot, kBits, kRows, kPanels>;
-    if (Kernel::kNarrow && tile.span > kNarrowSpan) return Kernel::run(tile, first);
-    if (tile.biased) return run_short<kRows, kPanels, true>(tile, first);
-    // This gives the same bits as `run`, so only the height that does most of the work is compiled.
-    if constexpr (kRows == kTileRows && kPanels == 1) {
-      if (tile.blocks > 1 && !tile.half_scales && !tile.zero_points) return run_short<kRows, 1, false>(tile, first);
+    if constexpr (!Kernel::kSplit) {
+      if (Kernel::kNarrow && tile.span > kNarrowSpan) return Kernel::run(tile, first);
+      if (tile.biased) return run_short<kRows, kPanels, true>(tile, first);
+      // This gives the same bits as `run`, so only the height that does most of the work is compiled.
+      if constexpr (kRows == kTileRows && kPanels == 1) {
+        if (tile.blocks > 1 && !tile.half_scales && !tile.zero_points) return run_short<kRows, 1, false>(tile, first);
+      }
     }
     Kernel::run(tile, first);
   }
@@ -93,12 +95,14 @@ constexpr IntegerKernels integer_kernels() {
       .quantize_group = quantize_group<Code>,
       .quantize_spans = quantize_spans<Code>,
       .gather_codes = nullptr,
+      .split_codes = nullptr,
   };
   if constexpr (kBits == 8) {
     kernels.offset = Dot::kOffset;
     kernels.whole = Tiles::whole;
     kernels.gather_codes = gather_codes<Dot>;
   }
+  if constexpr (requires { &Dot::split; }) kernels.split_codes = Dot::split;
   return kernels;
 }
 

@@ -7,6 +7,7 @@
 //   pairs(bytes)               for int16_t: half a vector of unsigned bytes, widened
 //   copy_chunk(from, to)       for int16_t: a chunk of int8 codes, widened
 //   widen(sum)                 where `add` keeps two 16-bit sums a lane, good for kNarrowSpan inputs: their total
+//   split(how, group, rows)    where `add` is exact only for groups that were split: see split_codes.h
 #pragma once
 
 #include "isa/generic/tiles.h"
@@ -95,6 +96,7 @@ template <class Dot, int kBits, int kRows, int kPanels>
 class IntegerTile {
  public:
   static constexpr bool kNarrow = requires { &Dot::widen; };
+  static constexpr bool kSplit = requires { &Dot::split; };
 
   static QK_NOINLINE void run(const Tile& tile, int first) {
     const int64_t scale_bytes = BlockScales(tile, tile.weights).codes - tile.weights;
@@ -110,6 +112,7 @@ class IntegerTile {
         Ints sums[kSums];
         each_sum([&](int sum) QK_LAMBDA { sums[sum] = splat(0); });
         add_span(sums, at, piece);
+        if constexpr (kSplit) add_excess(sums, at, first);
         int32_t* to = totals;
         QK_OPAQUE(to);
         each_sum([&](int sum) QK_LAMBDA {
@@ -176,6 +179,7 @@ class IntegerTile {
       if constexpr (kAffine) sums[sum] = sums[sum] - shared[sum % 2];
     });
     add_span(sums, at, tile.span);
+    if constexpr (kSplit) add_excess(sums, at, first);
     QK_OPAQUE(header);
     const float* row_scales = reinterpret_cast<const float*>(header + kScales);
     const Floats scale[2] = {as_floats(load_ints(tile.weights)), as_floats(load_ints(tile.weights + kVectorBytes))};
@@ -277,6 +281,27 @@ class IntegerTile {
       if constexpr (kPanels == 1) at.fetcher.next();
       add_chunks<1>(sums, at);
     } while (at.inputs != end);
+  }
+
+  // `at` is at the block's end. All rows take as many entries as the one with most, which spares a branch for each.
+  static QK_INLINE void add_excess(Ints* sums, const Cursor& at, int first) {
+    const auto* list = reinterpret_cast<const ExcessList*>(at.inputs - first * kRowBytes);
+    int32_t most = 0;
+    QK_UNROLL
+    for (int row = 0; row < kRows; ++row) most = list->counts[first + row] > most ? list->counts[first + row] : most;
+    QK_ROLLED
+    for (const auto* entries = reinterpret_cast<const Excess*>(list + 1) + first; most > 0; --most) {
+      QK_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const uint8_t* step = at.weights + int64_t(entries[row].step) * kStepBytes;
+        const Ints inputs = splat(entries[row].codes);
+        QK_UNROLL
+        for (int panel = 0; panel < kPanels; ++panel, step += at.apart) {
+          Dot::add_both(sums + 2 * (kRows * panel + row), weights(step, 0, 0), weights(step, 1, 0), inputs);
+        }
+      }
+      entries += kGroupRows;
+    }
   }
 
   template <bool kBiased>
