@@ -28,6 +28,7 @@ class Batch:
     positions: Tensor | None = None  # position ids, in the rare batch where they differ from `sequences`'
     source: Batch | None = None  # what an encoder-decoder's encoder reads. The fields above are then its decoder's
     memory: tuple[Tensor, ...] = ()  # while it generates: the keys and the values of each cross-attention, in turn
+    is_prefill: bool = False  # if so, the graph gives each sequence's last row alone
 
 
 def float_input(inputs: Mapping[str, np.ndarray], name: str, axes: tuple[str, ...] | None = None) -> np.ndarray:

@@ -172,8 +172,10 @@ def _cached_steps(
                 network.blocks[stage - 1].release()
         return state[0]
 
-    hidden = forward(replace(prompt, caches=caches))
-    result = next_token(ops.take_rows(hidden, ops.upload(np.cumsum(lengths) - 1)))
+    hidden = forward(replace(prompt, caches=caches, is_prefill=True))
+    if hidden.shape[0] > len(lengths):  # from a model with a `forward` of its own
+        hidden = ops.take_rows(hidden, ops.upload(np.cumsum(lengths) - 1))
+    result = next_token(hidden)
     sequences = Sequences.of(ops, [1] * len(lengths), lengths)
     values = ops.upload(np.zeros(len(lengths), np.int32))
     step = Batch(values, sequences, caches=caches, source=prompt.source, memory=prompt.memory)

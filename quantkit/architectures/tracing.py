@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from quantkit.architectures.batch import Batch
-from quantkit.backends import Backend, Sequences
+from quantkit.backends import Backend, Sequences, Tensor
 from quantkit.graph import passes
 from quantkit.graph.int8_images import round_residuals
 from quantkit.graph.interpreter import Interpreter
@@ -90,7 +90,7 @@ class InputSignature:
     @property
     def key(self) -> Hashable:
         """Equal for batches that one graph can run."""
-        return tuple(self._axes.items()), tuple(self.batch.caches), self.batch.mask is None
+        return tuple(self._axes.items()), tuple(self.batch.caches), self.batch.mask is None, self.batch.is_prefill
 
     def symbolic(self, tracer: Tracer) -> Batch:
         """The batch with a new input of the tracer's graph in place of each tensor."""
@@ -100,7 +100,9 @@ class InputSignature:
             values[name] = tracer.add_input(name, tuple(Size.named(a) if isinstance(a, str) else a for a in axes))
         caches = {layer: values[f"caches.{index}"] for index, layer in enumerate(self.batch.caches)}
         memory = tuple(values[f"memory.{index}"] for index in range(len(self.batch.memory)))
-        return replace(_symbolic(self.batch, values, ""), caches=caches, memory=memory)
+        return replace(
+            _symbolic(self.batch, values, ""), caches=caches, memory=memory, is_prefill=self.batch.is_prefill
+        )
 
 
 def _symbolic(batch: Batch, values: Mapping[str, Value], prefix: str) -> Batch:
@@ -174,7 +176,8 @@ def _trace(network: Architecture, signature: InputSignature) -> _Traced | None:
             x = stage(ops, x, batch) if index else stage(ops, batch)
             tracer.end_stage(x)
         if isinstance(x, Value):
-            return _Traced(tracer.graph())
+            graph = tracer.graph()
+            return _Traced(passes.prune_to_pooled_token(graph, "last") if batch.is_prefill else graph)
     return None
 
 
@@ -190,4 +193,9 @@ def _python_graph(network: Architecture) -> Graph:
 
 
 def _stages(network: Architecture) -> list[Any]:
-    return [network.begin, *(block.forward for block in network.blocks), network.finish]
+    def finish(ops: Backend, x: Tensor, batch: Batch) -> Tensor:
+        y = network.finish(ops, x, batch)
+        is_prefill = isinstance(batch, Batch) and batch.is_prefill
+        return ops.pool_tokens(y, batch.sequences, "last") if is_prefill and batch.sequences else y
+
+    return [network.begin, *(block.forward for block in network.blocks), finish]

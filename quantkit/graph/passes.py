@@ -16,7 +16,7 @@ _ALLOCATING = ("conv_with_ranges", "pool_pixels", "norm", "activate", "add", "mu
 
 def simplify(graph: Graph) -> Graph:
     """The passes that add or remove nodes. Observers, exports and calibration see their result."""
-    return prune_to_class_token(fuse_activations(graph))
+    return prune_to_pooled_token(fuse_activations(graph), "first")
 
 
 def optimize(graph: Graph) -> Graph:
@@ -56,33 +56,33 @@ def _takes_activation(node: Node) -> bool:
     return node.op == "conv" or not node.layer.gated
 
 
-def prune_to_class_token(graph: Graph) -> Graph:
-    """Where only each sequence's first row is read, compute only that row, from the last attention on."""
-    pools = [node for node in graph.nodes if node.op == "pool_tokens" and node.arguments["mode"] == "first"]
+def prune_to_pooled_token(graph: Graph, mode: str) -> Graph:
+    """Where only each sequence's "first" or "last" row is read, compute only that row, from the last attention on."""
+    pools = [node for node in graph.nodes if node.op == "pool_tokens" and node.arguments["mode"] == mode]
     pruned, outputs = set(pools), set(values_in(graph.result))
     for node in reversed(list(graph.nodes)):
         consumers = graph.consumers[node.output]
         if _is_row_wise(node) and consumers and pruned.issuperset(consumers) and node.output not in outputs:
             pruned.add(node)
-    first_rows: dict[Value, Value] = {}
+    pooled_rows: dict[Value, Value] = {}
     renamed: dict[Value, Value] = {}
 
-    def first_rows_of(value: Value) -> Value:
-        return first_rows.setdefault(value, Value((pools[0].output.shape[0], *value.shape[1:])))
+    def pooled_rows_of(value: Value) -> Value:
+        return pooled_rows.setdefault(value, Value((pools[0].output.shape[0], *value.shape[1:])))
 
     def change(node: Node) -> list[Node]:
         node, is_pruned = _with_values(node, renamed), node in pruned
         if not is_pruned:
             return [node]
         sources = node.inputs[:1] if node.op == "pool_tokens" else dict.fromkeys(node.inputs)
-        missing = [value for value in sources if value not in first_rows]
-        nodes = [replace(pools[0].with_arguments(x=value), outputs=(first_rows_of(value),)) for value in missing]
+        missing = [value for value in sources if value not in pooled_rows]
+        nodes = [replace(pools[0].with_arguments(x=value), outputs=(pooled_rows_of(value),)) for value in missing]
         if node.op == "pool_tokens":
-            renamed[node.output] = first_rows[node.inputs[0]]
+            renamed[node.output] = pooled_rows[node.inputs[0]]
             return nodes
-        renamed[node.output] = output = first_rows_of(node.output)
-        first_rows[output] = output
-        return [*nodes, replace(_with_values(node, first_rows), outputs=(output,))]
+        renamed[node.output] = output = pooled_rows_of(node.output)
+        pooled_rows[output] = output
+        return [*nodes, replace(_with_values(node, pooled_rows), outputs=(output,))]
 
     stages = graph.rewritten(change).stages
     return replace(graph, stages=tuple(replace(stage, result=substituted(stage.result, renamed)) for stage in stages))

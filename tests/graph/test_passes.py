@@ -1,5 +1,7 @@
 """Each pass rewrites what it should, and leaves alone what would change the result."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -82,3 +84,12 @@ def test_matmuls_after_the_last_attention_run_on_the_class_token_alone(tmp_path,
     for block in network.blocks:
         x = block.forward(OPS, x, batch)
     np.testing.assert_allclose(OPS.download(actual), OPS.download(network.finish(OPS, x, batch)), atol=1e-4)
+
+
+def test_a_prefill_runs_the_last_mlp_on_each_last_token_alone(tmp_path, monkeypatch):
+    network, inputs = quantkit.load(write_variant("llama", tmp_path / "m")).network, variant_inputs("llama")
+    batch, linear, rows = network.prepare(OPS, inputs), type(OPS).linear, []
+    expected = OPS.download(network.forward(OPS, batch))[np.cumsum(batch.mask.sum(axis=1)) - 1]
+    monkeypatch.setattr(type(OPS), "linear", lambda ops, x, *rest: rows.append(x.shape[0]) or linear(ops, x, *rest))
+    np.testing.assert_allclose(OPS.download(network.forward(OPS, replace(batch, is_prefill=True))), expected, atol=1e-5)
+    assert rows[-4:] == [len(batch.values), *[len(expected)] * 3]
