@@ -19,7 +19,7 @@ from quantkit.algorithms.calibration.collection import Collector, Request
 from quantkit.algorithms.calibration.context import BackendHandle, CalibrationContext
 from quantkit.algorithms.calibration.sample_store import load_inputs
 from quantkit.algorithms.calibration.scratch import load_arrays, remove_scratch, save_arrays, scratch_file
-from quantkit.algorithms.calibration.stages import error_metric, run_stage, stage_count
+from quantkit.algorithms.calibration.stages import error_metric, run_stage, stage_count, stage_module
 from quantkit.architectures.base import Architecture
 from quantkit.architectures.generation import sample_tokens
 from quantkit.architectures.tracing import is_differentiable
@@ -51,7 +51,7 @@ def backpropagate(
     with progress.track("Backpropagating", 4 * len(stages)) as advance:
         for stage in stages[:-1]:
             collector.collect(stage, Request(), save_output=True)
-            network.release()
+            stage_module(network, stage).release()
             advance(1)
         for stage in reversed(stages):
             for reducer in reducers(stage):
@@ -61,7 +61,7 @@ def backpropagate(
                     merge_into(total, part)
                     del part
                 yield total
-            network.release()
+            stage_module(network, stage).release()
             remove_scratch(batch_files, stage, "float")
             remove_scratch(batch_files, stage + 1, "gradient")
             advance(3)

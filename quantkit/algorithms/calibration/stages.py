@@ -28,6 +28,11 @@ def run_stage(network: Architecture, stage: int, ops: Backend, state: State, bat
     return state
 
 
+def stage_module(network: Architecture, stage: int) -> nn.Module:
+    """The stage's block, or for the first and the last stage, the whole network."""
+    return network.blocks[stage - 1] if 0 < stage <= len(network.blocks) else network
+
+
 def weighted_layers(module: nn.Module) -> list[nn.Weighted]:
     return [layer for layer in module.modules() if isinstance(layer, nn.Weighted)]
 
@@ -43,7 +48,7 @@ def stage_layers(network: Architecture, stage: int) -> list[nn.Weighted]:
 def layers_by_input(network: Architecture, stage: int) -> list[tuple[nn.Weighted, ...]]:
     """A stage's linear and convolution layers, grouped where they share an input, as q, k and v do."""
     layers = [layer for layer in stage_layers(network, stage) if not isinstance(layer, nn.Embedding)]
-    owner = network.blocks[stage - 1] if 0 < stage <= len(network.blocks) else network
+    owner = stage_module(network, stage)
     fused = {id(layer): m.layers for m in owner.modules() if isinstance(m, nn.Fused) for layer in m.layers}
     return list(dict.fromkeys(fused.get(id(layer), (layer,)) for layer in layers))
 

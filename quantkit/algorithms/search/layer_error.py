@@ -13,7 +13,7 @@ import numpy as np
 from quantkit import nn
 from quantkit.algorithms.calibration.context import BackendHandle, CalibrationContext
 from quantkit.algorithms.calibration.sample_store import load_inputs
-from quantkit.algorithms.calibration.stages import run_stage, stage_count, weighted_layers
+from quantkit.algorithms.calibration.stages import run_stage, stage_count, stage_module, weighted_layers
 from quantkit.algorithms.statistics import outlier_token_weights
 from quantkit.architectures.base import Architecture
 from quantkit.backends import Backend, Tensor
@@ -125,7 +125,7 @@ def _on_batch(
     for stage in range(stage_count(network)):
         with nn.observe(lambda layers, inputs: seen.extend((layer, inputs) for layer in layers)):
             state = run_stage(network, stage, ops, state, batch)
-        network.release()
+        stage_module(network, stage).release()
         while seen:
             layer, inputs = seen.pop()
             if layer.path in variants:

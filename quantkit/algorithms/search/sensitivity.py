@@ -16,7 +16,14 @@ import numpy as np
 from quantkit.algorithms.calibration.context import BackendHandle, CalibrationContext
 from quantkit.algorithms.calibration.memory import relative_batch_size, variants_at_once
 from quantkit.algorithms.calibration.sample_store import load_inputs
-from quantkit.algorithms.calibration.stages import error_metric, run_stage, stage_count, stage_layers, with_sources
+from quantkit.algorithms.calibration.stages import (
+    error_metric,
+    run_stage,
+    stage_count,
+    stage_layers,
+    stage_module,
+    with_sources,
+)
 from quantkit.architectures.base import Architecture
 from quantkit.backends import Backend, Tensor
 from quantkit.base import progress
@@ -75,7 +82,7 @@ class _SensitivityRun:
                 states[index] = run_stage(networks[index], stage, ops, states.get(index, float_state), batch)
             float_state = run_stage(network, stage, ops, float_state, batch)
             for used in (network, *(networks[index] for index in changed)):
-                used.release()
+                stage_module(used, stage).release()
         if network.traits.outputs:
             return np.array([_relative_error(float_state, states.get(n, float_state)) for n in range(len(variants))]), 1
         exact, outputs = float_state[0], [states.get(index, float_state)[0] for index in range(len(variants))]
