@@ -76,7 +76,8 @@ Matrix::Matrix(const Engine& engine, const Weights& weights, const OptionalTenso
   // Slabs depend on the layer alone, so a row's result does not depend on the rows beside it.
   slab_blocks_ = ceil_div(quant_.blocks, ceil_div(group_bytes(), kSlabBytes));
   if (integers_ && integers_->split_codes) {
-    excess_bytes_ = sizeof(ExcessList) + (affine_inputs ? 2 : 1) * span / 4 * kGroupRows * sizeof(Excess);
+    const int64_t entries = (affine_inputs ? 2 : 1) * span / 4 * kGroupRows;
+    excess_bytes_ = round_up(int64_t(sizeof(ExcessList) + entries * sizeof(Excess)), kCacheLine);
   }
 
   panels_ = lasting_buffer(checked_product({panels(), panel_bytes()}));

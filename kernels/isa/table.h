@@ -53,7 +53,7 @@ struct Excess {
 
 // This follows a group that was split, and Excess[][kGroupRows] follows it. Rows with fewer entries are padded with
 // zeros.
-struct alignas(kCacheLine) ExcessList {
+struct ExcessList {
   int32_t counts[kGroupRows];
 };
 
