@@ -255,4 +255,5 @@ NB_MODULE(_native, module) {
     return nb::make_tuple(std::move(recording), result);
   });
   module.def("kernel_sets", runnable_kernel_sets);
+  module.def("free_idle_buffers", free_idle_buffers);
 }

@@ -107,6 +107,11 @@ class Store {
     trim(kMostIdle);
   }
 
+  void free_idle() {
+    const std::lock_guard lock(mutex_);
+    trim(0);
+  }
+
   // Most layers are smaller than a huge page, so they are cut from a shared region, and unmapped one by one.
   uint8_t* carve(int64_t bytes) {
     const std::lock_guard lock(mutex_);
@@ -153,6 +158,8 @@ Buffer transient_buffer(int64_t bytes) {
   const Pages pages = Store::instance().borrow(round_up(bytes, bytes > kHugePage / 2 ? kHugePage : kSmall));
   return {pages.data, [pages](uint8_t*) { Store::instance().give_back(pages); }};
 }
+
+void free_idle_buffers() { Store::instance().free_idle(); }
 
 Buffer lasting_buffer(int64_t bytes) {
   if (kExact || !kCanMap || bytes < kSmall) {

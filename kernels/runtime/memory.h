@@ -12,6 +12,8 @@ using Buffer = std::shared_ptr<uint8_t>;
 
 // Uninitialized bytes for a result or workspace. Freed ones are reused, since fresh pages cost a fault each.
 Buffer transient_buffer(int64_t bytes);
+// Returns the freed ones to the system.
+void free_idle_buffers();
 
 // Zeros for weights, on huge pages where there are any. Dropping it returns them to the system.
 Buffer lasting_buffer(int64_t bytes);

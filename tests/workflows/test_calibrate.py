@@ -10,6 +10,7 @@ from quantkit.architectures.build import build
 from quantkit.checkpoint import open_checkpoint
 from quantkit.formats.constraints import FORMAT_CONSTRAINTS
 from quantkit.quant import Rotate, Smooth
+from quantkit.workflows import calibration
 from support import tiny
 from support.calibrating import main_error, outlier_llama, quantized_tensors, token_rows, weight_bytes
 from support.files import contents, edit_tensors
@@ -138,6 +139,21 @@ def test_little_memory_takes_more_passes_and_gives_the_same_bytes(made, monkeypa
     assert digest(made(**options, max_memory=largest)) == digest(made(**options))
     with pytest.raises(InputError, match=r"one block of layers needs about .* Raise --max-memory"):
         made(**options, max_memory=largest - 1)
+
+
+@pytest.mark.parametrize("preset", ["fast", "best"])
+def test_a_run_that_was_accepted_is_not_refused_midway(made, monkeypatch, preset):
+    options = {"preset": preset, "own_text": 0}
+    expected, original = digest(made(**options)), calibration.quantize_weights
+
+    def at_the_limit(*given):
+        with monkeypatch.context() as meanwhile:
+            meanwhile.setattr(memory, "resident_memory", lambda: 10**9)
+            return original(*given)
+
+    monkeypatch.setattr(memory, "resident_memory", lambda: 0)
+    monkeypatch.setattr(calibration, "quantize_weights", at_the_limit)
+    assert digest(made(**options, max_memory="1GB")) == expected
 
 
 def test_a_long_window_counts_against_the_memory(tmp_path, made, monkeypatch):

@@ -10,6 +10,7 @@ from quantkit.algorithms.calibration.sample_store import BATCH_TOKENS, BATCH_VAL
 from quantkit.algorithms.calibration.stages import layers_by_input, stage_count
 from quantkit.algorithms.statistics import hessian_positions, output_block_size
 from quantkit.architectures.base import Architecture
+from quantkit.backends import native
 from quantkit.base.errors import InputError
 from quantkit.base.units import format_size
 from quantkit.data import Inputs
@@ -57,6 +58,8 @@ def _running_bytes(groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | 
 
 
 def idle_bytes() -> int:
+    """The process's memory between stages. The last stage's activations would count twice, so their buffers go."""
+    native.free_idle_buffers()
     return resident_memory() + _SPARE_BYTES
 
 
@@ -159,11 +162,11 @@ def split_by_gradient_memory(
 def _split(
     groups: Sequence[tuple[nn.Weighted, ...]], held: int, needs: list[int], limit: int | None
 ) -> list[list[nn.Weighted]]:
-    check_limit("Calibrating", held + max(needs, default=0), limit)
+    """A limit that is too low was refused before any work. What the allocator has kept since must not end the run."""
     layers_per_pass: list[list[nn.Weighted]] = [[]]
     filled = 0
     for group, need in zip(groups, needs, strict=True):
-        if limit is not None and held + filled + need > limit:
+        if limit is not None and filled and need and held + filled + need > limit:
             layers_per_pass.append([])
             filled = 0
         layers_per_pass[-1] += group

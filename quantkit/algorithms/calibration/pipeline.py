@@ -109,8 +109,6 @@ class _Pipeline:
                 batch_ratio=relative_batch_size(self.batch_files),
                 sequential=sequential,
             )
-            for stage in stages:  # so that a limit which is too low is refused before any work
-                split(layers_by_input(network, stage))
             self._backpropagate(network)
             for stage in stages:
                 if self.pending:

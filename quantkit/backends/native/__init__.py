@@ -32,6 +32,12 @@ def kernel_sets() -> list[str]:
     return [] if unavailable() else importlib.import_module(_EXTENSION).kernel_sets()
 
 
+def free_idle_buffers() -> None:
+    """Return to the system the memory that the kernels keep for their next results."""
+    if not unavailable():
+        importlib.import_module(_EXTENSION).free_idle_buffers()
+
+
 def _choose(kernels: str | None) -> str:
     """The kernel set given, the one that QUANTKIT_ISA names, or the fastest."""
     if reason := unavailable():
