@@ -79,9 +79,9 @@ def export_model(
     if format == "onnx" and any(tensor.plan.int8_residual for tensor in checkpoint.tensors.values()):
         warn("The ONNX graph keeps residuals in float, where this model rounds them. Run `eval` on the export.")
     with (atomic.staged_file if single_file else atomic.staged_folder)(path, force) as staged:
-        write(staged)
         if format != "float" and not single_file:
             cards.write_card(checkpoint, format, path, staged)
+        write(staged)
     if format != "float" and single_file:
         cards.write_card(checkpoint, format, path)
     if modelfile:

@@ -137,15 +137,16 @@ def full_disk(work: Path) -> Iterator[Finding]:
 
 def interrupts(work: Path) -> Iterator[Finding]:
     model, text = seeded_llama(work / "model", 2048, 8), seeded_text(work / "text.txt", 50_000)
-    int8, out, moments = work / "int8", work / "out", random.Random(0)
+    int8, int4, out, moments = work / "int8", work / "int4", work / "out", random.Random(0)
     run("quantize", model, "-o", int8)
+    run("quantize", model, "--bits", 4, "-o", int4)
     commands: list[list[Any]] = [
         ["quantize", model, "--preset", "accurate", "--data", text, "-o", out],
         ["eval", int8, "--data", text, "--window", 1024, "--batch-size", 4],
         ["run", int8, "--prompt", "a", "--max-new-tokens", 1000],
         ["bench", int8],
         ["diagnose", int8, "--data", text],
-        ["compare", int8, "--data", text],
+        ["compare", int8, int4, "--data", text],
         ["eval", int8, "--task", "generation", "--data", text],
         ["search", model, "--max-size", "300MB", "--data", text, "-o", out],
     ]
