@@ -14,7 +14,7 @@ from quantkit import nn
 from quantkit.algorithms.calibration.context import BackendHandle, CalibrationContext
 from quantkit.algorithms.calibration.sample_store import load_inputs
 from quantkit.algorithms.calibration.scratch import load_arrays, remove_scratch, save_arrays, scratch_file
-from quantkit.algorithms.calibration.stages import run_stage, stage_count
+from quantkit.algorithms.calibration.stages import run_stage, stage_count, stage_module
 from quantkit.algorithms.statistics import Drift, Histogram, Moments, SharedInput
 from quantkit.architectures.base import Architecture
 from quantkit.backends import Tensor
@@ -177,5 +177,5 @@ class Collector:
 
     def finish_stage(self, stage: int) -> None:
         """Free what only this stage needed."""
-        self.network.release()
+        stage_module(self.network, stage).release()
         remove_scratch(self.batch_files, stage, "float", "quantized", "inputs", "residuals", "routing", "token-weights")
