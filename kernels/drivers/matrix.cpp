@@ -16,7 +16,7 @@ constexpr int64_t kMostCachedGroups = 16;
 constexpr int64_t kMostBfloatRows = 4 * kGroupRows;
 // Memory's latency times the bandwidth of one core.
 constexpr int64_t kStreamAhead = 1 << 10;
-// In shorter rows, more codes are near the largest, and splitting them costs what it gains.
+// In shorter rows, more codes are near the largest, so splitting them gains little.
 constexpr int64_t kLeastSplitInputs = 256;
 
 const IntegerKernels* integer_kernels_for(const KernelSet& kernels, const Weights& weights) {

@@ -43,7 +43,7 @@ class Matrix {
 
   // Transforms and quantizes `inputs()` floats into a row of a group, and prefetches as many that follow them.
   void fill_row(const float* x, uint8_t* group, int row) const;
-  // Once its rows are filled, in any way, a group needs this before `multiply`.
+  // Splits a filled group's codes, where its kernels could saturate. Every group needs this before `multiply`.
   void close_group(uint8_t* group, int64_t rows) const {
     if (excess_bytes_) integers_->split_codes(quant_, group, int(rows));
   }

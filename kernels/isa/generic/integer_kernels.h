@@ -14,7 +14,7 @@ struct IntegerTiles {
   template <int kRows, int kPanels>
   static void run(const Tile& tile, int first) {
     using Kernel = IntegerTile<Dot, kBits, kRows, kPanels>;
-    if constexpr (!Kernel::kSplit) {
+    if constexpr (!Kernel::kSplit) {  // `run_short` does not add a split group's excess
       if (Kernel::kNarrow && tile.span > kNarrowSpan) return Kernel::run(tile, first);
       if (tile.biased) return run_short<kRows, kPanels, true>(tile, first);
       // This gives the same bits as `run`, so only the height that does most of the work is compiled.

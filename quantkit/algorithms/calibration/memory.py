@@ -58,7 +58,7 @@ def _running_bytes(groups: Sequence[tuple[nn.Weighted, ...]], head: nn.Linear | 
 
 
 def idle_bytes() -> int:
-    """The process's memory between stages. The last stage's activations would count twice, so their buffers go."""
+    """The process's memory between stages. The kernels' idle buffers are freed, or activations would count twice."""
     native.free_idle_buffers()
     return resident_memory() + _SPARE_BYTES
 
@@ -162,7 +162,10 @@ def split_by_gradient_memory(
 def _split(
     groups: Sequence[tuple[nn.Weighted, ...]], held: int, needs: list[int], limit: int | None
 ) -> list[list[nn.Weighted]]:
-    """A limit that is too low was refused before any work. What the allocator has kept since must not end the run."""
+    """Pack the groups into passes that fit the limit, with at least one Hessian in each.
+
+    It never refuses: callers check the limit before any work, and `held` can grow by what the allocator keeps.
+    """
     layers_per_pass: list[list[nn.Weighted]] = [[]]
     filled = 0
     for group, need in zip(groups, needs, strict=True):
